@@ -1,0 +1,1 @@
+"""Reading and writing Hugging Face's files, a tensor at a time."""

@@ -1,0 +1,78 @@
+"""The map between a model's paths and a checkpoint's keys. Import and export both use it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from flax import nnx
+
+from easydel.layers.init import FileForm
+from easydel.layers.norms import RMSNorm
+from easydel.utils import tree
+from easydel.utils.paths import TreePath, join
+
+# Flax's own layers, for families written outside this package.
+_FLAX_FORMS: dict[type, dict[str, FileForm]] = {
+    nnx.Linear: {"kernel": FileForm("weight", (1, 0))},
+    nnx.Embed: {"embedding": FileForm("weight")},
+    nnx.LayerNorm: {"scale": FileForm("weight")},
+    nnx.RMSNorm: {"scale": FileForm("weight")},
+}
+
+
+class Checkpointed(Protocol):
+    """What reading and writing need to know of a model."""
+
+    @property
+    def base_model_prefix(self) -> str:
+        """What a checkpoint with a head puts before the keys of the model without one."""
+
+    @property
+    def ignored_keys(self) -> tuple[str, ...]:
+        """Regexes for keys that checkpoints hold and the model doesn't need, such as old mask buffers."""
+
+    @property
+    def tied_weights(self) -> Mapping[TreePath, TreePath]:
+        """From each weight that is not stored, to the one that it is tied to."""
+
+
+class Entry(NamedTuple):
+    """A weight in a checkpoint: its key, and the order in which the file holds our axes."""
+
+    key: str
+    axes: tuple[int, ...] | None = None
+
+    def file_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.axes is None else tuple(shape[axis] for axis in self.axes)
+
+    def to_file(self, array: np.ndarray) -> np.ndarray:
+        return array if self.axes is None else array.transpose(self.axes)
+
+    def from_file(self, array: np.ndarray) -> np.ndarray:
+        return array if self.axes is None else array.transpose(np.argsort(self.axes))
+
+
+def key_map(model: Any) -> dict[TreePath, Entry]:
+    """Hugging Face's key for each weight. The layer that holds a weight says how it is stored."""
+    entries = {}
+    for path in tree.find(model, tree.WEIGHTS):
+        layer, name = tree.at(model, path[:-1]), str(path[-1])
+        forms = layer.file_forms() if hasattr(layer, "file_forms") else _FLAX_FORMS.get(type(layer), {})
+        form = forms.get(name, FileForm(name))
+        entries[path] = Entry(join((*path[:-1], form.name), "."), form.axes)
+    return entries
+
+
+def native_key_map(model: Any) -> dict[TreePath, Entry]:
+    """The keys of `easydel-model.parameters`: our paths, except that an RMSNorm's weight is called `kernel`."""
+    return {
+        path: Entry(join((*path[:-1], "kernel") if isinstance(tree.at(model, path[:-1]), RMSNorm) else path, "."))
+        for path in tree.find(model, tree.WEIGHTS)
+    }
+
+
+def tied_entry(duplicate: TreePath, native: bool) -> Entry:
+    """Where a checkpoint may repeat an embedding table. As a native `kernel` it is transposed."""
+    if native:
+        return Entry(join(duplicate, "."), (1, 0) if duplicate[-1] == "kernel" else None)
+    return Entry(join((*duplicate[:-1], "weight"), "."))

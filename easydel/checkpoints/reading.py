@@ -1,0 +1,131 @@
+"""Matching a checkpoint's tensors to a model's weights, then streaming them in."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, native_key_map, tied_entry
+from easydel.checkpoints.weight_files import Weights
+from easydel.utils import tree
+from easydel.utils.dtypes import is_float
+from easydel.utils.errors import CheckpointError, warn
+from easydel.utils.paths import TreePath, join
+from easydel.utils.text import some
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LoadReport:
+    """What became of each tensor. Paths are the model's, joined by `/`; keys are the file's."""
+
+    loaded: tuple[str, ...] = ()  # paths
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)  # key to path, where the key wasn't the usual one
+    tied: dict[str, str] = dataclasses.field(default_factory=dict)  # path to the path that holds its values
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # key to the reason
+    initialized: tuple[str, ...] = ()  # paths that the file lacks, such as a new head
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self.loaded)} tensors loaded"]
+        for name in ("renamed", "tied", "skipped", "initialized"):
+            if items := getattr(self, name):
+                shown = (f"{key} ({items[key]})" for key in items) if isinstance(items, dict) else items
+                lines.append(f"{len(items)} {name}: {some(shown, 20 if name == 'skipped' else 3)}")
+        return "\n".join(lines)
+
+
+class TiedWeightsDiffer(CheckpointError):
+    """The config ties two weights for which the file has different values."""
+
+
+class Reader:
+    """One checkpoint read into one model. Names and shapes are all checked before the first tensor is read."""
+
+    def __init__(self, model: Any, weights: Weights, origin: str) -> None:
+        self._model: Checkpointed = model
+        self._tensors, self._origin = weights.tensors, origin
+        self._targets = tree.values(model)
+        usual = native_key_map(model) if weights.native else key_map(model)
+        self.entries = {path: found for path, entry in usual.items() if (found := self._locate(entry))}
+        repeats = self._match_tied(weights.native)
+        self._check({path: entry for path, entry in usual.items() if path not in self.entries})
+
+        used = {entry.key for entry in self.entries.values()} | repeats
+        self.report = LoadReport(
+            loaded=tuple(map(join, self.entries)),
+            renamed={entry.key: join(path) for path, entry in self.entries.items() if entry.key != usual[path].key},
+            tied={join(duplicate): join(stored) for duplicate, stored in model.tied_weights.items()},
+            skipped=self._skip([key for key in self._tensors if key not in used]),
+        )
+
+    def __iter__(self) -> Iterator[tuple[TreePath, Callable[[], np.ndarray]]]:
+        """Each path with a function that reads it. The largest come first, while there is most room to stage them."""
+        for path in sorted(self.entries, key=lambda path: -self._targets[path].size):
+            yield path, lambda path=path: self._cast(path, self._read(self.entries[path]))  # type: ignore[misc]
+
+    def _locate(self, entry: Entry) -> Entry | None:
+        """Checkpoints with and without a head differ by a prefix."""
+        prefix = f"{self._model.base_model_prefix}."
+        keys = (entry.key, entry.key.removeprefix(prefix), prefix + entry.key)
+        return next((entry._replace(key=key) for key in keys if key in self._tensors), None)
+
+    def _match_tied(self, native: bool) -> set[str]:
+        """The keys that only repeat another. A tied weight may be stored under either name, or both."""
+        repeats = set()
+        for duplicate, stored in self._model.tied_weights.items():
+            entry = self._locate(tied_entry(duplicate, native))
+            if entry is None:
+                continue
+            if stored in self.entries and not np.array_equal(self._read(entry), self._read(self.entries[stored])):
+                raise TiedWeightsDiffer(
+                    f"The config ties {entry.key} to {self.entries[stored].key}, but their values in {self._origin} "
+                    "differ. The config should say tie_word_embeddings=False."
+                )
+            self.entries.setdefault(stored, entry)
+            repeats.add(entry.key)
+        return repeats
+
+    def _check(self, missing: dict[TreePath, Entry]) -> None:
+        wrong = [
+            f"{entry.key} is {self._tensors[entry.key].shape} where the config needs {shape}"
+            for path, entry in self.entries.items()
+            if (shape := entry.file_shape(self._targets[path].shape)) != self._tensors[entry.key].shape
+        ]
+        advice = "Check that config.json, and any setting that overrides it, belongs to these weights."
+        if missing:
+            keys = some(entry.key for entry in missing.values())
+            raise CheckpointError(f"{len(missing)} tensor(s) are missing from {self._origin}: {keys}. {advice}")
+        if wrong:
+            raise CheckpointError(
+                f"{len(wrong)} tensor(s) in {self._origin} have the wrong shape: {some(wrong, 3)}. {advice}"
+            )
+
+    def _skip(self, keys: list[str]) -> dict[str, str]:
+        unknown = [key for key in keys if not any(re.search(pattern, key) for pattern in self._model.ignored_keys)]
+        if unknown:
+            warn(
+                f"{self._origin} has {len(unknown)} tensor(s) that {type(self._model).__name__} has no place for: "
+                f"{some(unknown)}. They were skipped; check that this is the right config and task."
+            )
+        return dict.fromkeys(keys, "not needed") | dict.fromkeys(unknown, "unknown")
+
+    def _read(self, entry: Entry) -> np.ndarray:
+        return entry.from_file(self._tensors[entry.key].read())
+
+    def _cast(self, path: TreePath, array: np.ndarray) -> np.ndarray:
+        dtype, key = self._targets[path].dtype, self.entries[path].key
+        if is_float(dtype) and not is_float(array.dtype):
+            raise CheckpointError(f"{key} in {self._origin} holds {array.dtype}, where real numbers are needed.")
+        return cast(array, dtype, key)
+
+
+def cast(array: Any, dtype: Any, name: str) -> Any:
+    """Cast a NumPy or JAX array, with a warning if that turns a number into infinity."""
+    with np.errstate(over="ignore"):
+        result = array.astype(dtype, copy=False)
+    if dtype == np.float16 and array.dtype != dtype and tree.is_concrete(array):
+        xp = result.__array_namespace__()
+        if (xp.isinf(result) & xp.isfinite(array)).any():
+            warn(f"{name} overflows float16, whose largest value is 65504. Use bfloat16 or float32.")
+    return result

@@ -1,0 +1,198 @@
+"""Writing a model as transformers reads it: to a folder, to the Hub, or to a torch module."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
+from jax.experimental import multihost_utils
+
+from easydel.checkpoints.key_map import key_map
+from easydel.checkpoints.source import Source
+from easydel.checkpoints.weight_files import INDEX, SAFETENSORS
+from easydel.sharding.placement import to_host
+from easydel.utils import tree
+from easydel.utils.errors import CheckpointError, warn
+from easydel.utils.files import StrPath, atomic_files, read_json, write_json
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+MAX_SHARD_SIZE = "2GB"  # a shard is held on the host while it is written, and Colab has 12 GB
+
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+# Left beside a new save, these could be read in its place.
+_OLD_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "easydel-model.parameters", GENERATION_CONFIG)
+_OLD_FILE_NAMES = (
+    r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|easydel-model\.parameters|generation_config\.json"
+)
+
+
+def state_dict(model: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """Each weight on the host, under Hugging Face's key and in its axis order."""
+    values = tree.values(model)
+    for path, entry in key_map(model).items():
+        # safetensors writes an array's memory as it lies, which would scramble a transposed view.
+        yield entry.key, np.asarray(entry.to_file(to_host(values[path])), order="C")
+
+
+def write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], max_shard_size: int | str) -> None:
+    """Write one safetensors file, or shards and their index."""
+    limit = _parse_size(max_shard_size)
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for key, array in tensors:
+        if pending and tree.nbytes(pending) + array.nbytes > limit:
+            flush()
+        pending[key] = array
+        total += array.nbytes
+    flush()
+
+    weight_map = {}
+    for index, keys in enumerate(shards):
+        name = SAFETENSORS if len(shards) == 1 else f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"{index}.part").rename(folder / name)
+        shutil.copymode(folder / CONFIG, folder / name)  # safetensors makes a file that only its owner can read
+        weight_map |= dict.fromkeys(keys, name)
+    if len(shards) > 1:
+        write_json(folder / (SAFETENSORS + INDEX), {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _parse_size(size: int | str) -> float:
+    match = re.fullmatch(r"([\d.]+)\s*(?:([KMGT])(I?))?B?", str(size).upper())
+    if not match:
+        raise ValueError(f"max_shard_size={size!r} should be a number of bytes, or a size such as '2GB'.")
+    return float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+
+
+def save_folder(
+    directory: StrPath,
+    documents: Mapping[str, Mapping[str, Any]],
+    tensors: Iterator[tuple[str, np.ndarray]],
+    tokenizer: Any,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
+) -> None:
+    """Save JSON documents, tensors and a tokenizer (an object, or the `Source` to copy its files from) at once."""
+    if jax.process_index() > 0:
+        for _ in tensors:  # every host takes part in gathering; the first one writes
+            pass
+    else:
+        copies = {}
+        if isinstance(tokenizer, Source) and not _has_tokenizer(Path(directory).expanduser(), documents[CONFIG]):
+            copies = _find_tokenizer(tokenizer)
+        outdated = [_OLD_FILE_NAMES, *map(re.escape, _TOKENIZER_FILES if copies else ())]
+        with atomic_files(directory, replaces="|".join(outdated)) as staging:
+            for name, content in documents.items():
+                write_json(staging / name, content)
+            write_tensors(staging, tensors, max_shard_size)
+            for name, path in copies.items():
+                shutil.copyfile(path, staging / name)
+            if hasattr(tokenizer, "save_pretrained"):
+                tokenizer.save_pretrained(staging)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("save_folder")
+
+
+def _has_tokenizer(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether the folder has a tokenizer to keep: its user may have changed it. Another model's doesn't count."""
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        return False
+    try:
+        previous = read_json(folder / CONFIG)
+    except OSError:
+        return True
+    return all(previous.get(key) == config.get(key) for key in ("model_type", "vocab_size"))
+
+
+def _find_tokenizer(source: Source) -> dict[str, Path]:
+    lost = source.folder is not None and not source.folder.is_dir()
+    found, names = {}, list(_TOKENIZER_FILES)
+    while names:
+        try:
+            if path := source.find(names[-1]):
+                found[names[-1]] = path
+        except CheckpointError:
+            if not lost:  # wait for the network once only: the cache has the tokenizer if it was ever loaded
+                lost, source = True, Source(source.name, None, source.hub | {"local_files_only": True})
+                continue
+        names.pop()
+    if lost and not found:
+        warn(f"{source.name} can't be reached, so its tokenizer was not saved with the model. Pass tokenizer=.")
+    return found
+
+
+def upload(save: Callable[[str], None], repo_id: str, private: bool | None, token: Any, **commit: Any) -> str:
+    """Make the repository if need be, and commit what `save` writes. Gives the commit's URL."""
+    with tempfile.TemporaryDirectory() as folder:
+        if jax.process_index() > 0:
+            save(folder)
+            return ""
+        api = huggingface_hub.HfApi(token=token)
+        try:
+            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        except huggingface_hub.errors.HfHubHTTPError as error:
+            raise CheckpointError(
+                f"Could not create or open {repo_id} on the Hub ({error}). Sign in with `hf auth login`, or pass a "
+                "token= that may write."
+            ) from error
+        save(folder)
+        return api.upload_folder(
+            repo_id=repo_id, folder_path=folder, delete_patterns=list(_OLD_FILES), **commit
+        ).commit_url
+
+
+def to_torch(
+    documents: Mapping[str, Mapping[str, Any]], tensors: Iterator[tuple[str, np.ndarray]], **kwargs: Any
+) -> Any:
+    """The transformers model that a saved folder would load as, without the folder."""
+    try:
+        import torch
+    except ImportError:
+        raise ImportError("to_torch() needs torch: `pip install torch`. save_pretrained() doesn't.") from None
+    import transformers
+
+    def convert(array: np.ndarray) -> Any:
+        array = np.array(array)  # torch may write to it, and JAX's arrays must never change
+        is_bfloat16 = array.dtype.name == "bfloat16"
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+
+    settings = dict(documents[CONFIG])
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    for name in [name for name in kwargs if name != "dtype" and hasattr(config, name)]:
+        setattr(config, name, kwargs.pop(name))
+    kwargs.setdefault("dtype", getattr(torch, settings["dtype"]))
+    model = getattr(transformers, settings["architectures"][0]).from_pretrained(
+        None, config=config, state_dict={key: convert(array) for key, array in tensors}, **kwargs
+    )
+    if GENERATION_CONFIG in documents:
+        model.generation_config = transformers.GenerationConfig.from_dict(dict(documents[GENERATION_CONFIG]))
+    return model

@@ -1,0 +1,1 @@
+"""Decoding: options, logits processors and the loop."""

@@ -1,0 +1,161 @@
+"""Generation options, under transformers' names and with its defaults."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from easydel.utils.errors import UnsupportedError, warn
+from easydel.utils.frozen import FrozenMap, thaw
+from easydel.utils.text import did_you_mean
+
+# transformers' options that are not built, each with the value at which it does nothing.
+_NOT_BUILT: dict[str, Any] = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "guidance_scale": 1.0,
+    "penalty_alpha": 0.0,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "remove_invalid_values": False,
+    "renormalize_logits": False,
+    "token_healing": False,
+} | dict.fromkeys(
+    """assistant_model bad_words_ids constraints dola_layers exponential_decay_length_penalty force_words_ids
+    forced_bos_token_id forced_eos_token_id inputs_embeds logits_processor max_time past_key_values position_ids
+    prefix_allowed_tokens_fn prompt_lookup_num_tokens sequence_bias stop_strings stopping_criteria top_h
+    watermarking_config""".split()  # noqa: SIM905
+)
+_SAMPLING_OFF = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
+_DEFAULT_NEW_TOKENS = 20
+_AS_OBJECT = "return_dict_in_generate"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Every option that `generate` honours."""
+
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    num_return_sequences: int = 1
+    bos_token_id: int | None = None
+    eos_token_id: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    use_cache: bool = True
+    output_scores: bool = False
+    output_logits: bool = False
+    return_dict_in_generate: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
+            object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
+        for name in ("max_length", "max_new_tokens", "num_return_sequences", "min_length", "min_new_tokens", "top_k"):
+            value, least = getattr(self, name), 0 if name.startswith(("min", "top")) else 1
+            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+                raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+        for name in ("top_p", "min_p"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)!r}.")
+        if not self.repetition_penalty > 0:
+            raise ValueError(f"repetition_penalty must be above 0 (1 is none), not {self.repetition_penalty!r}.")
+        if self.do_sample and not self.temperature > 0:
+            raise ValueError(f"temperature must be above 0, not {self.temperature!r}. For greedy, use do_sample=False.")
+        if self.num_return_sequences > 1 and not self.do_sample:
+            raise ValueError("num_return_sequences above 1 needs do_sample=True: greedy sequences would all be equal.")
+
+    def new_tokens(self, prompt_length: int, room: int | None) -> int:
+        """The most tokens to add. `room` is what the model's learned positions leave, if it has them."""
+        if self.max_new_tokens is None and self.max_length is None:
+            count = max(1, min(_DEFAULT_NEW_TOKENS, _DEFAULT_NEW_TOKENS if room is None else room))
+        else:
+            count = self.max_new_tokens or (self.max_length or 0) - prompt_length
+        if count < 1:
+            raise ValueError(
+                f"max_length={self.max_length} leaves no room after a prompt of {prompt_length}. Set max_new_tokens."
+            )
+        return count
+
+    def fewest_new_tokens(self, prompt_length: int) -> int:
+        return self.min_length - prompt_length if self.min_new_tokens is None else self.min_new_tokens
+
+
+_BUILT = frozenset(field.name for field in dataclasses.fields(Options))
+OPTION_NAMES = _BUILT | set(_NOT_BUILT)
+
+
+class GenerationConfig(FrozenMap):
+    """A model's `generation_config.json`, kept whole for export. An option that it leaves out reads as None."""
+
+    def __init__(self, items: Mapping[str, Any] | None = None, /, **options: Any) -> None:
+        super().__init__({key: value for key, value in {**(items or {}), **options}.items() if value is not None})
+
+    @classmethod
+    def from_model_config(cls, config: Any) -> "GenerationConfig":
+        """For a model without the file: its special tokens, and the options that old `config.json`s carry."""
+        tokens = {name: getattr(config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        carried = {name for name in OPTION_NAMES if not name.startswith(("output_", "return_"))}
+        return cls({name: value for name, value in config.extras.items() if name in carried}, **tokens)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or (name not in OPTION_NAMES and name not in self):
+            raise AttributeError(name)
+        return self.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"A generation config is read-only. Pass {name}={value!r} to generate() instead.")
+        super().__setattr__(name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return thaw(self)
+
+
+def resolve_options(defaults: Mapping[str, Any], generation_config: Any, keywords: Mapping[str, Any]) -> Options:
+    """Keywords beat `generation_config` (transformers', ours or a dict), which beats the model's defaults."""
+    plain = generation_config if type(generation_config) is dict else {}
+    for name in {**plain, **keywords}.keys() - OPTION_NAMES:
+        raise UnsupportedError(f"generate() has no option {name!r}.{did_you_mean(name, _BUILT)}")
+    given = generation_config.to_dict() if hasattr(generation_config, "to_dict") else generation_config or {}
+
+    # transformers 4 writes its default of False into every config, where it says nothing of what a caller wants.
+    merged: dict[str, Any] = {}
+    for layer in (
+        *({k: v for k, v in each.items() if v is not None and k != _AS_OBJECT} for each in (defaults, given)),
+        keywords,
+    ):
+        if layer.get("max_length") is not None:
+            merged.pop("max_new_tokens", None)
+        merged |= layer
+    if "top_k" in keywords and keywords["top_k"] is None:
+        merged["top_k"] = 0  # None switches it off, where leaving it out means 50
+
+    for name, neutral in _NOT_BUILT.items():
+        if merged.get(name) is not None and (neutral is None or merged[name] != neutral):
+            origin = "" if name in keywords or name in given else " (from the model's generation config)"
+            raise UnsupportedError(f"generate() does not support {name}{origin}. Pass {name}={neutral!r}.")
+    options = Options(**{name: value for name, value in merged.items() if name in _BUILT and value is not None})
+    idle = [name for name, off in _SAMPLING_OFF.items() if keywords.get(name) not in (None, *off)]
+    if idle and not options.do_sample:
+        warn(f"{' and '.join(idle)} can only act when sampling. Pass do_sample=True as well.")
+    return options

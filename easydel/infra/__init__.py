@@ -1,0 +1,1 @@
+"""The base classes: config, module, state, loss, and the registry of families."""

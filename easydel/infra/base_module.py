@@ -1,0 +1,342 @@
+"""The base of every model. Each member is a few lines that call the package which owns the job."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from easydel.checkpoints import writing
+from easydel.checkpoints.reading import LoadReport, Reader
+from easydel.checkpoints.source import Source
+from easydel.checkpoints.stored import Stored
+from easydel.checkpoints.weight_files import Weights
+from easydel.generation.options import GenerationConfig
+from easydel.infra import parameters, placing, summary
+from easydel.infra.base_config import RUN_SETTINGS, EasyDeLBaseConfig
+from easydel.infra.loss_utils import LossConfig, LossMetrics
+from easydel.layers.init import Init, ShapesOnly
+from easydel.layers.inputs import as_array
+from easydel.sharding.activations import ActivationSharding, mesh_of, no_ambient_mesh
+from easydel.sharding.placement import PlaceFns
+from easydel.utils import tree
+from easydel.utils.dtypes import float_dtype, float_precision
+from easydel.utils.enums import TaskType
+from easydel.utils.errors import UnsupportedError
+from easydel.utils.files import StrPath
+from easydel.utils.frozen import Untracked
+from easydel.utils.paths import TreePath, nest
+from easydel.utils.text import did_you_mean
+
+_MESH_SETTINGS = {"sharding_axis_dims", "sharding_dcn_axis_dims", "sharding_axis_names", "backend"}
+
+
+class Origin(NamedTuple):
+    """Where a loaded model came from."""
+
+    source: Source | None = None
+    report: LoadReport | None = None
+
+
+class EasyDeLBaseModule(nnx.Module):
+    """A model. Every method that changes one returns a new model, which shares the arrays that stayed the same."""
+
+    config_class: ClassVar[type[EasyDeLBaseConfig]] = EasyDeLBaseConfig
+    model_task: ClassVar[TaskType] = TaskType.BASE_MODULE
+    base_model_prefix: ClassVar[str] = "model"
+    ignored_keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        config: EasyDeLBaseConfig,
+        dtype: Any = jnp.float32,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if not isinstance(config, self.config_class):
+            raise TypeError(
+                f"{type(self).__name__} needs an easydel {self.config_class.__name__}, not {type(config)}. "
+                "AutoEasyDeLConfig.from_dict converts a dict or a transformers config."
+            )
+        self.config: Any = config
+        self.dtype = float_dtype(dtype)
+        self.param_dtype = float_dtype(param_dtype)
+        self.precision = float_precision(precision)
+        self.generation_config = GenerationConfig.from_model_config(config)
+        self.given_mesh: Mesh | None = None
+        self.origin = Untracked(Origin())
+        self.build(Init(rngs, self.param_dtype, self.precision, config.initializer_range))
+
+    def build(self, init: Init) -> None:
+        """A family makes its layers here."""
+
+    def submodel(self, cls: Callable[..., Any], init: Init, config: EasyDeLBaseConfig | None = None) -> Any:
+        """A model within this one, such as the trunk under a head."""
+        return cls(config or self.config, self.dtype, self.param_dtype, self.precision, rngs=init.rngs)
+
+    @classmethod
+    def lazy_init(cls, *args: Any, **kwargs: Any) -> Self:
+        """The model with shapes and no weights. It takes the constructor's arguments, and needs no `rngs`."""
+        return jax.eval_shape(lambda: cls(*args, **kwargs | {"rngs": ShapesOnly(0)}))
+
+    def __repr__(self) -> str:
+        return summary.as_text(self)
+
+    def __str__(self) -> str:
+        return summary.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self)
+
+    # What it is
+
+    @property
+    def model_type(self) -> str:
+        return self.config.model_type
+
+    @property
+    def mesh(self) -> Mesh:
+        """The last mesh given to `shard_model`, or else the one that the config asks for."""
+        return self.config.mesh if self.given_mesh is None else self.given_mesh
+
+    @property
+    def module_dtype(self) -> np.dtype:
+        """The dtype of the parameters."""
+        return self.param_dtype
+
+    @property
+    def load_report(self) -> LoadReport | None:
+        """What `from_pretrained` did with each tensor; None for a model that wasn't loaded."""
+        return self.origin.value.report
+
+    @property
+    def tied_weights(self) -> Mapping[TreePath, TreePath]:
+        """From each weight that is not stored, to the one that it is tied to."""
+        return {}
+
+    @property
+    def activation_sharding(self) -> ActivationSharding:
+        return ActivationSharding(mesh_of(self), self.config.partition_axis, self.config.shard_attention_computation)
+
+    @property
+    def causal_mask(self) -> np.ndarray:
+        """[1, 1, L, L] for the longest text, as a read-only view of 2L booleans. Attention makes its own."""
+        length = self.config.max_position_embeddings
+        return np.lib.stride_tricks.sliding_window_view(np.arange(2 * length - 1) < length, length)[None, None, ::-1]
+
+    @property
+    def frequencies(self) -> jax.Array | None:
+        """Each position's rotary cosines and then sines, [L, K]; None for a family without rotary embeddings."""
+        if not self.config.ropes:
+            return None
+        return jnp.concatenate(self.config.ropes[0].angles(jnp.arange(self.config.max_position_embeddings)), axis=-1)
+
+    def with_config(self, **settings: Any) -> Self:
+        """The model with other run settings, such as `attn_mechanism`. No weight moves until `shard_model`."""
+        for name in settings.keys() - set(RUN_SETTINGS):
+            raise UnsupportedError(f"{name!r} can't change once a model is built.{did_you_mean(name, RUN_SETTINGS)}")
+        model = tree.clone(self)
+        for part in tree.find(model, EasyDeLBaseModule).values():
+            part.config = part.config.replace(**settings)
+            part.given_mesh = None if _MESH_SETTINGS & settings.keys() else part.given_mesh
+        return model
+
+    # Its parameters. NNX's states alias a model's Variables, so each is taken from a clone.
+
+    @property
+    def graphdef(self) -> nnx.GraphDef[Self]:
+        return nnx.split(self, nnx.Param, ...)[0]
+
+    @property
+    def graphstate(self) -> nnx.State:
+        """The parameters that training changes."""
+        return nnx.state(tree.clone(self), nnx.Param)
+
+    @property
+    def graphother(self) -> nnx.State:
+        """Every other variable."""
+        return nnx.state(tree.clone(self), nnx.Not(nnx.Param))
+
+    @property
+    def params(self) -> nnx.State:
+        """Every variable."""
+        return nnx.state(tree.clone(self))
+
+    @property
+    def parameters(self) -> dict[TreePath, Any]:
+        """`{path: array}` of every weight, frozen ones too."""
+        return tree.values(self)
+
+    @property
+    def params_sharding(self) -> dict[Any, Any]:
+        return nest({path: tree.sharding_of(value) for path, value in self.parameters.items()})
+
+    @property
+    def graphtree_shape(self) -> dict[Any, Any]:
+        return nest({path: tree.shapes_of(value) for path, value in tree.values(self, nnx.Variable).items()})
+
+    @property
+    def graphtree_params_shape(self) -> dict[Any, Any]:
+        return self.split_params_dict(tree.shapes_of)
+
+    def split_params(self) -> nnx.State:
+        return nnx.state(tree.clone(self), tree.WEIGHTS)
+
+    def split_params_dict(
+        self, extract_fn: Callable[[Any], Any] | None = None, remove_none: bool = True
+    ) -> dict[Any, Any]:
+        """The weights as nested dicts, each through `extract_fn`. `remove_none` drops those for which it gives None."""
+        flat = {path: extract_fn(value) if extract_fn else value for path, value in self.parameters.items()}
+        return nest({path: value for path, value in flat.items() if value is not None or not remove_none})
+
+    def merge_params(self, tree: Mapping[Any, Any]) -> Self:
+        return self.merge_params_dict(tree)
+
+    @no_ambient_mesh()
+    def merge_params_dict(self, params_dict: Mapping[Any, Any]) -> Self:
+        """The model with these weights, in its own dtype and sharding. A `lazy_init` model needs all of them."""
+        return parameters.merge(self, params_dict, self.tied_weights)
+
+    @no_ambient_mesh()
+    def to_dtype(self, dtype: Any, change_runtime_dtype: bool = False) -> Self:
+        """Cast the parameters, and with `change_runtime_dtype` also compute in that dtype."""
+        dtype = float_dtype(dtype)
+        model = parameters.with_dtypes(parameters.cast_weights(self, dtype), param_dtype=dtype)
+        return model.with_compute_dtype(dtype) if change_runtime_dtype else model
+
+    def with_compute_dtype(self, dtype: Any) -> Self:
+        """The model computing in another dtype, on the same parameters."""
+        return parameters.with_dtypes(self, dtype=float_dtype(dtype))
+
+    def half(self, change_runtime_dtype: bool = True) -> Self:
+        return self.to_dtype(jnp.float16, change_runtime_dtype)
+
+    def float(self, change_runtime_dtype: bool = True) -> Self:
+        return self.to_dtype(jnp.float32, change_runtime_dtype)
+
+    # Where they are
+
+    def shard_model(
+        self,
+        partition_rules: Any = None,
+        mesh: Mesh | None = None,
+        overlay_fns: PlaceFns | None = None,
+        *,
+        donate: bool = False,
+    ) -> Self:
+        """Lay the weights out on the mesh. Rules and mesh are remembered; `donate` frees the old copy as it goes."""
+        return placing.move(self, partition_rules, mesh, overlay_fns, True, tree.WEIGHTS, donate)
+
+    def gather_model(
+        self, partition_rules: Any = None, mesh: Mesh | None = None, overlay_fns: PlaceFns | None = None
+    ) -> Self:
+        """Make each weight whole: on the host's CPU, or on every device of `mesh` if one is given."""
+        return placing.move(self, partition_rules, mesh, overlay_fns, False, tree.WEIGHTS, False)
+
+    def fully_shard(self, partition_rules: Any = None) -> Self:
+        return placing.move(self, partition_rules, None, None, True, nnx.Variable, False)
+
+    def fully_gather(self) -> Self:
+        return placing.move(self, None, None, None, False, nnx.Variable, False)
+
+    # Running it
+
+    def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
+        """A batch as the call takes it: lists and torch tensors become arrays, and a None is dropped."""
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        arrays = {name for name, value in given.items() if isinstance(value, list) or hasattr(value, "shape")}
+        return given | {name: as_array(given[name], name) for name in arrays - {"dropout_key"}}
+
+    def get_static_arguments(self) -> tuple[str, ...]:
+        """The call's arguments that `jax.jit` must hold static: those with a flag or a count for a default."""
+        arguments = inspect.signature(self.__call__).parameters.values()  # type: ignore[operator]
+        return tuple(argument.name for argument in arguments if isinstance(argument.default, bool | int))
+
+    @property
+    def static_arguments(self) -> tuple[str, ...]:
+        return self.get_static_arguments()
+
+    @property
+    def loss_function(self) -> Callable[..., LossMetrics]:
+        """The task's loss: `(logits, labels, batch, config, **loss_kwargs)` gives `LossMetrics`."""
+        raise UnsupportedError(f"{type(self).__name__} has no head, and so no loss. Load it with a task's Auto class.")
+
+    @no_ambient_mesh()
+    def compute_loss(
+        self,
+        *,
+        labels: Any = None,
+        loss_config: LossConfig | None = None,
+        loss_kwargs: Mapping[str, Any] | None = None,
+        dropout_key: jax.Array | None = None,
+        **batch: Any,
+    ) -> tuple[Any, LossMetrics]:
+        """Call the model on the batch, and give its outputs (with `.loss`) and the loss's metrics."""
+        loss_function, batch = self.loss_function, self.prepare_inputs_for_call(**batch)
+        outputs = self(**batch, dropout_key=dropout_key)  # type: ignore[operator]
+        metrics = loss_function(outputs.logits, labels, batch, loss_config, **(loss_kwargs or {}))
+        return dataclasses.replace(outputs, loss=metrics.loss), metrics
+
+    def generate(
+        self, input_ids: Any = None, generation_config: Any = None, prng_key: Any = None, **kwargs: Any
+    ) -> Any:
+        raise UnsupportedError(f"{type(self).__name__} has no language-model head, so it can't generate.")
+
+    # To and from Hugging Face
+
+    @property
+    def transform_fn(self) -> Callable[[Mapping[str, Any]], dict[Any, Any]]:
+        """From a torch `state_dict` to what `merge_params_dict` takes, laid out on this model's mesh."""
+        return functools.partial(self._transform, shard=True)
+
+    @property
+    def pure_transform_fn(self) -> Callable[[Mapping[str, Any]], dict[Any, Any]]:
+        """The same, with every tensor whole on the CPU."""
+        return functools.partial(self._transform, shard=False)
+
+    def _transform(self, state_dict: Mapping[str, Any], shard: bool) -> dict[Any, Any]:
+        weights = Weights({key: Stored.of(tensor) for key, tensor in state_dict.items()})
+        placer = placing.placer_for(self, shard=shard)
+        # JAX may adopt a NumPy array's memory, which here is torch's to change.
+        return nest({path: placer(path, np.array(read())) for path, read in Reader(self, weights, "the state dict")})
+
+    def save_pretrained(
+        self, save_directory: StrPath, *, tokenizer: Any = None, max_shard_size: int | str = writing.MAX_SHARD_SIZE
+    ) -> None:
+        """Write a folder that transformers loads, with `tokenizer` or else the one that the model came with."""
+        tokenizer = self.origin.value.source if tokenizer is None else tokenizer
+        writing.save_folder(save_directory, self._documents(), writing.state_dict(self), tokenizer, max_shard_size)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        commit_message: str = "Upload model",
+        **save_options: Any,
+    ) -> str:
+        """Upload what `save_pretrained` writes as one commit, and give its URL."""
+        save = functools.partial(self.save_pretrained, **save_options)
+        return writing.upload(save, repo_id, private, token, commit_message=commit_message)
+
+    def to_torch(self, **kwargs: Any) -> Any:
+        """The same model in transformers. `kwargs` go to its `from_pretrained`."""
+        return writing.to_torch(self._documents(), writing.state_dict(self), **kwargs)
+
+    def _documents(self) -> dict[str, dict[str, Any]]:
+        placing.check_has_weights(self)
+        dtype = self.param_dtype.name
+        config = self.config.to_dict() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
+        generates = type(self).generate is not EasyDeLBaseModule.generate
+        return {writing.CONFIG: config} | (
+            {writing.GENERATION_CONFIG: self.generation_config.to_dict()} if generates else {}
+        )

@@ -1,0 +1,10 @@
+"""The enums, at the path where EasyDeL has them."""
+
+from easydel.utils.enums import (
+    EasyDeLBackends,
+    EasyDeLGradientCheckPointers,
+    EasyDeLPlatforms,
+    EasyDeLQuantizationMethods,
+)
+
+__all__ = ["EasyDeLBackends", "EasyDeLGradientCheckPointers", "EasyDeLPlatforms", "EasyDeLQuantizationMethods"]

@@ -1,0 +1,74 @@
+"""Attention proper: everything between a family's input projections and its output projection."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.dropout import Dropout
+from easydel.layers.init import Init
+from easydel.utils.enums import AttentionMechanisms
+from easydel.utils.errors import UnsupportedError
+
+MECHANISMS = (AttentionMechanisms.AUTO, AttentionMechanisms.VANILLA, AttentionMechanisms.SDPA)
+
+
+def split_heads(x: jax.Array, head_size: int) -> jax.Array:
+    """[B, T, H·K] to [B, T, H, K]."""
+    return x.reshape(*x.shape[:-1], -1, head_size)
+
+
+class Attend(nnx.Module):
+    """Causal grouped-query attention over this call's keys and the cached ones. It has no weights."""
+
+    def __init__(self, scale: float, init: Init, *, dropout: float = 0.0) -> None:
+        self.scale = scale
+        self.dropout = Dropout(dropout)
+        self.precision = init.precision
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, cache: KeyValues | None
+    ) -> tuple[jax.Array, KeyValues | None]:
+        """From q [B, T, H, K] and k, v [B, T, G, K], give [B, T, H·K] and the layer's new cache."""
+        B, T, H, K = q.shape
+        shard = context.sharding
+        seen = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
+        if cache is not None:
+            seen = cache = jax.tree.map(shard.keys, cache.written(seen, context.offset))
+        else:
+            seen = jax.tree.map(shard.keys, seen)
+            cache = jax.tree.map(shard.keys, seen.padded(context.capacity)) if context.capacity else None
+
+        kernel = self._sdpa if context.mechanism == AttentionMechanisms.SDPA else self._vanilla
+        out = kernel(shard.queries(q.swapaxes(1, 2)), *seen, self._mask(T, seen.keys.shape[2], context))
+        return shard.queries(out).swapaxes(1, 2).reshape(B, T, H * K), cache
+
+    def _mask(self, T: int, S: int, context: Context) -> jax.Array:
+        """Which keys each query may see, [B or 1, T, S]."""
+        query_slots = jnp.arange(T) + (0 if context.offset is None else context.offset)
+        mask = (query_slots[:, None] >= jnp.arange(S))[None]
+        if context.key_mask is not None:
+            mask &= context.key_mask[:, None, :]
+        if context.segment_ids is not None:
+            mask &= context.segment_ids[:, :, None] == context.segment_ids[:, None, :]
+        return mask
+
+    def _vanilla(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+        B, H, T, K = q.shape
+        grouped = q.reshape(B, k.shape[1], -1, T, K)  # R queries share each key head, which is never repeated
+        scores = jnp.einsum(
+            "BGRTK,BGSK->BGRTS", grouped, k, precision=self.precision, preferred_element_type=jnp.float32
+        )
+        # A finite floor keeps a row of pure padding from turning into NaN.
+        scores = jnp.where(mask[:, None, None], scores * self.scale, jnp.finfo(jnp.float32).min)
+        weights = self.dropout(jax.nn.softmax(scores, axis=-1)).astype(v.dtype)
+        return jnp.einsum("BGRTS,BGSK->BGRTK", weights, v, precision=self.precision).reshape(B, H, T, K)
+
+    def _sdpa(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+        if self.dropout.active:
+            raise UnsupportedError("attn_mechanism='sdpa' has no attention dropout. Use 'vanilla', or a rate of 0.")
+        with jax.default_matmul_precision(None if self.precision is None else self.precision.name.lower()):
+            q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+            return jax.nn.dot_product_attention(q, k, v, mask=mask[:, None], scale=self.scale).swapaxes(1, 2)

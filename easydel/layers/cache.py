@@ -1,0 +1,57 @@
+"""The key-value cache: allocated once at a fixed length, so that every decoding step has the same shapes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class KeyValues(NamedTuple):
+    """One attention layer's cache."""
+
+    keys: jax.Array  # [B, G, S, K]
+    values: jax.Array
+
+    def padded(self, capacity: int) -> "KeyValues":
+        room = [(0, 0), (0, 0), (0, capacity - self.keys.shape[2]), (0, 0)]
+        return KeyValues(jnp.pad(self.keys, room), jnp.pad(self.values, room))
+
+    def written(self, new: "KeyValues", offset: Any) -> "KeyValues":
+        pairs = zip(self, new, strict=True)
+        return KeyValues(*(jax.lax.dynamic_update_slice_in_dim(old, part, offset, axis=2) for old, part in pairs))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """What a decoder remembers of earlier calls: transformers' `past_key_values`."""
+
+    layers: tuple[Any, ...]
+    mask: jax.Array  # [B, S]: which slots hold a real token
+    length: jax.Array  # how many slots are used, padding included
+
+    @property
+    def capacity(self) -> int:
+        return self.mask.shape[1]
+
+    def get_seq_length(self) -> int:
+        return int(self.length)
+
+    def grown(self, capacity: int) -> "Cache":
+        layers = jax.tree.map(
+            lambda entry: entry.padded(capacity) if isinstance(entry, KeyValues) else entry,
+            self.layers,
+            is_leaf=lambda entry: isinstance(entry, KeyValues),
+        )
+        return Cache(layers, jnp.pad(self.mask, [(0, 0), (0, capacity - self.capacity)]), self.length)
+
+
+def bucket(length: int, smallest: int = 16) -> int:
+    """Round a length up to one of a few, since each new shape compiles again. Past 256 it adds at most a half."""
+    power = max(smallest, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if power > 256 and length <= power * 3 // 4 else power
+
+
+def cache_capacity(length: int) -> int:
+    return bucket(length, smallest=128)

@@ -1,0 +1,33 @@
+"""What a call tells every block, besides its hidden states."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from easydel.layers.rotary import Rope, rotate
+from easydel.sharding.activations import ActivationSharding
+from easydel.utils.enums import AttentionMechanisms
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that is part of jit's cache key, not an array."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Masks stay in this compact form; each attention kernel expands what it needs."""
+
+    sharding: ActivationSharding = static()
+    mechanism: AttentionMechanisms = static(default=AttentionMechanisms.AUTO)
+    key_mask: jax.Array | None = None  # [B, S]: False for padding
+    segment_ids: jax.Array | None = None  # [B, T]: tokens attend only within their document
+    offset: jax.Array | None = None  # the cache slot of the first token, when the call continues from a cache
+    capacity: int = static(default=0)  # when the call starts a cache, its length
+    ropes: tuple[Rope, ...] = static(default=())
+    angles: tuple[tuple[jax.Array, jax.Array], ...] = ()  # of each rope, computed once for all layers
+
+    def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
+        return rotate(x, *self.angles[self.ropes.index(rope)])

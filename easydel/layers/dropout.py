@@ -1,0 +1,41 @@
+"""Dropout that holds no random state: it acts only within a call that was given a `dropout_key`."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.utils import tree
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+class Dropout(nnx.Module):
+    """The identity, unless `seeded` has given it a key. Use a separate one at each place in a layer."""
+
+    def __init__(self, rate: float) -> None:
+        if not 0 <= rate < 1:
+            raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate!r}.")
+        self.rate = rate
+        self.key: jax.Array | None = nnx.data(None)
+
+    @property
+    def active(self) -> bool:
+        return self.key is not None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.key is None:
+            return x
+        return jnp.where(jax.random.bernoulli(self.key, 1 - self.rate, x.shape), x / (1 - self.rate), 0)
+
+
+def seeded(module: M, key: jax.Array | None) -> M:
+    """A clone for one call, in which each `Dropout` has its own key. Layers then pass no keys around."""
+    if key is None:
+        return module
+    module = tree.clone(module)
+    for index, dropout in enumerate(tree.find(module, Dropout).values()):
+        if dropout.rate:
+            dropout.key = jax.random.fold_in(key, index)
+    return module

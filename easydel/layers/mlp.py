@@ -1,0 +1,55 @@
+"""Activations under transformers' names, and the gated MLP."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.layers.init import Init
+from easydel.layers.linear import Linear
+from easydel.sharding.axes import Dim
+from easydel.utils.errors import UnsupportedError
+
+_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+_tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _exact_gelu,
+    "gelu_python": _exact_gelu,
+    "gelu_new": _tanh_gelu,
+    "gelu_fast": _tanh_gelu,
+    "gelu_pytorch_tanh": _tanh_gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
+
+
+class Activation(nnx.Module):
+    def __init__(self, name: str) -> None:
+        if name not in ACTIVATIONS:
+            raise UnsupportedError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
+        self.name = name
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.name](x)
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, width: int, inner: int, activation: str, init: Init, *, bias: bool = False) -> None:
+        D, F = Dim(width, "embed"), Dim(inner, "mlp")
+        self.gate_proj = Linear(D, F, init, bias=bias)
+        self.up_proj = Linear(D, F, init, bias=bias)
+        self.down_proj = Linear(F, D, init, bias=bias)
+        self.act_fn = Activation(activation)
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

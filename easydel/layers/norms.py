@@ -1,0 +1,37 @@
+"""Normalisation layers. Their statistics are float32 whatever the input's dtype."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.layers.init import FileForm, Init
+from easydel.sharding.axes import Dim
+from easydel.utils.tree import value_of
+
+
+class Norm(nnx.Module):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.scale = init.constant(1.0, Dim(width))
+        self.eps = eps
+
+    def file_forms(self) -> dict[str, FileForm]:
+        return {"scale": FileForm("weight")}
+
+    def unit_rms(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + self.eps)
+
+
+class RMSNorm(Norm):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.unit_rms(x).astype(x.dtype) * value_of(self.scale).astype(x.dtype)
+
+
+class LayerNorm(Norm):
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        super().__init__(width, eps, init)
+        self.bias = init.constant(0.0, Dim(width))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        return (self.unit_rms(centred) * value_of(self.scale) + value_of(self.bias)).astype(x.dtype)

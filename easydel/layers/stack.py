@@ -1,0 +1,107 @@
+"""Running a model's blocks in turn: the one forward pass behind calls, training and generation."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from flax import nnx
+
+from easydel.layers.cache import Cache
+from easydel.layers.context import Context, static
+from easydel.layers.pieces import Packed, piece
+from easydel.utils.enums import EasyDeLGradientCheckPointers
+
+
+class Block(nnx.Module):
+    """One repeated layer. It holds nothing that depends on its depth, or equal blocks would compile apart."""
+
+    def __call__(self, hidden: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+        raise NotImplementedError
+
+
+class Stacked(Protocol):
+    """A model made of blocks. `begin` runs on a copy without them."""
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def blocks(self) -> Sequence[Block]: ...
+
+    def begin(
+        self, inputs: dict[str, Any], cache: Cache | None, capacity: int
+    ) -> tuple[jax.Array, Context, Cache | None]:
+        """The first block's input, the context, and the cache's mask and length after this call."""
+
+
+class Pass(NamedTuple):
+    hidden: jax.Array  # out of the last block
+    cache: Cache | None
+    block_inputs: tuple[jax.Array, ...]
+
+
+def _begin(model: Stacked, inputs: dict[str, Any], cache: Cache | None, capacity: int) -> Any:
+    return model.begin(inputs, cache, capacity)
+
+
+def _block(block: Block, hidden: jax.Array, context: Context, cache: Any, keep: str) -> tuple[jax.Array, Any]:
+    def apply(block: Block, hidden: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+        hidden, cache = block(hidden, context, cache)
+        return context.sharding.hidden(hidden), cache
+
+    checkpointed = jax.checkpoint(apply, policy=getattr(jax.checkpoint_policies, keep)) if keep else apply
+    return checkpointed(block, hidden, context, cache)
+
+
+begin = piece(_begin, static_argnames="capacity")
+run_block = piece(_block, static_argnames="keep")
+_run_block_in_place = piece(_block, static_argnames="keep", donate_argnames="cache")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """A model packed for running: its blocks, and the shell of embeddings and heads around them."""
+
+    shell: Packed
+    blocks: tuple[Packed, ...]
+    checkpointing: EasyDeLGradientCheckPointers = static()
+
+    @classmethod
+    def of(cls, model: Stacked) -> "Stack":
+        own = {id(block) for block in model.blocks}
+        shell = jax.tree.map(
+            lambda node: None if id(node) in own else node, model, is_leaf=lambda node: id(node) in own
+        )
+        return cls(Packed.of(shell), tuple(map(Packed.of, model.blocks)), model.config.gradient_checkpointing)
+
+    def run(
+        self,
+        inputs: dict[str, Any],
+        cache: Cache | None = None,
+        *,
+        capacity: int = 0,
+        donate_cache: bool = False,
+        keep_block_inputs: bool = False,
+        dropout_key: jax.Array | None = None,
+    ) -> Pass:
+        """Continue from `cache`, or start one of `capacity` slots, or use none."""
+        entries = [None] * len(self.blocks) if cache is None else list(cache.layers)
+        bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
+        key = functools.partial(subkey, dropout_key)
+        hidden, context, cache = begin(self.shell, inputs, bookkeeping, capacity=capacity, dropout_key=key(0))
+
+        run, block_inputs = _run_block_in_place if donate_cache else run_block, []
+        for depth, block in enumerate(self.blocks):
+            block_inputs += [hidden] if keep_block_inputs else []
+            hidden, entries[depth] = run(
+                block, hidden, context, cache=entries[depth], keep=self.checkpointing.value, dropout_key=key(depth + 1)
+            )
+        cache = None if cache is None else dataclasses.replace(cache, layers=tuple(entries))
+        return Pass(hidden, cache, tuple(block_inputs))
+
+
+def subkey(key: jax.Array | None, index: int) -> jax.Array | None:
+    return None if key is None else jax.random.fold_in(key, index)

@@ -1,0 +1,1 @@
+"""The Auto classes, which choose a family from a config."""

@@ -1,0 +1,120 @@
+"""Llama (Touvron et al., 2023), and the many models that share its shape, such as SmolLM2 and TinyLlama."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+
+from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.layers.attention import Attend, split_heads
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.init import Init
+from easydel.layers.linear import Embed, Linear
+from easydel.layers.mlp import GatedMLP
+from easydel.layers.norms import RMSNorm
+from easydel.layers.stack import Block
+from easydel.modules.decoder import CausalLM, Decoder
+from easydel.modules.rotary_config import RotaryConfig
+from easydel.sharding.axes import Dim
+
+_OLD_BUFFERS = (r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",)
+
+
+@register_config("llama")
+class LlamaConfig(RotaryConfig):
+    # All but the first are EasyDeL's own.
+    refused: ClassVar[Mapping[str, Any]] = {
+        "partial_rotary_factor": 1.0,
+        "number_rep_kv": 1,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    }
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    mlp_bias: bool = False
+    bos_token_id: int | None = 1
+    eos_token_id: int | Sequence[int] | None = 2
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def check(self) -> None:
+        self.require_positive("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
+        self.require_positive("num_attention_heads", "num_key_value_heads", "max_position_embeddings")
+        if self.num_key_value_heads:
+            self.require_multiple("num_attention_heads", of="num_key_value_heads")
+        if not self.head_dim:
+            self.require_multiple("hidden_size", of="num_attention_heads")
+        super().check()
+
+
+class LlamaAttention(nnx.Module):
+    def __init__(self, config: LlamaConfig, init: Init) -> None:
+        self.head_size, self.rope = config.head_size, config.rope
+        D = Dim(config.hidden_size, "embed")
+        HK = Dim.of_heads(config.num_attention_heads, size=self.head_size)
+        GK = Dim.of_heads(config.kv_heads, size=self.head_size, axis="kv_heads")
+        self.q_proj = Linear(D, HK, init, bias=config.attention_bias)
+        self.k_proj = Linear(D, GK, init, bias=config.attention_bias)
+        self.v_proj = Linear(D, GK, init, bias=config.attention_bias)
+        self.o_proj = Linear(HK, D, init, bias=config.attention_bias)
+        self.attend = Attend(self.head_size**-0.5, init, dropout=config.attention_dropout)
+
+    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+        q, k, v = (split_heads(project(x), self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj))
+        out, cache = self.attend(context.rotate(q, self.rope), context.rotate(k, self.rope), v, context, cache)
+        return self.o_proj(out), cache
+
+
+class LlamaBlock(Block):
+    def __init__(self, config: LlamaConfig, init: Init) -> None:
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
+        self.self_attn = LlamaAttention(config, init)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
+        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, init, bias=config.mlp_bias)
+
+    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+        attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
+        x = context.sharding.hidden(x + attended)
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
+
+
+@register_module(TaskType.BASE_MODULE, LlamaConfig)
+class LlamaModel(Decoder):
+    ignored_keys = Decoder.ignored_keys + _OLD_BUFFERS
+
+    def build(self, init: Init) -> None:
+        config = self.config
+        self.embed_tokens = Embed(Dim(config.vocab_size, "vocab"), Dim(config.hidden_size, "embed"), init)
+        self.layers = nnx.data([LlamaBlock(config, init) for _ in range(config.num_hidden_layers)])
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.layers
+
+    def final_norm(self, hidden: jax.Array) -> jax.Array:
+        return self.norm(hidden)
+
+
+@register_module(TaskType.CAUSAL_LM, LlamaConfig)
+class LlamaForCausalLM(CausalLM):
+    decoder_class = LlamaModel
+    ignored_keys = _OLD_BUFFERS

@@ -1,0 +1,1 @@
+"""Devices, meshes, and the one resolver that decides where each tensor goes."""

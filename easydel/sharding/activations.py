@@ -1,0 +1,77 @@
+"""Sharding activations over the mesh that the weights are on, whatever mesh context the caller is in."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from easydel.sharding.axes import AxisNames, PartitionAxis, axis_roles, mesh_axes
+
+
+def mesh_of(weights: Any) -> AbstractMesh:
+    """The mesh that these arrays are on (empty for one device). It is in their type, so tracers have it too."""
+    return jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+
+
+def fitting_spec(shape: Sequence[int], wishes: Sequence[AxisNames], mesh: Mapping[str, int]) -> PartitionSpec:
+    """The wished axes that divide this shape. Dropping the rest lets any batch and length run on any mesh."""
+    used: set[str] = set()
+    entries = []
+    for size, wish in zip(shape, wishes, strict=True):
+        axes: list[str] = []
+        for axis in mesh_axes(wish, tuple(mesh), "partition_axis"):
+            if axis not in used and mesh[axis] > 1 and size % math.prod(mesh[name] for name in [*axes, axis]) == 0:
+                axes.append(axis)
+                used.add(axis)
+        entries.append(tuple(axes) or None)
+    return PartitionSpec(*entries)
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivationSharding:
+    """Constraints for each kind of activation. Without a mesh, each gives back its argument."""
+
+    mesh: AbstractMesh
+    axes: PartitionAxis
+    shard_attention: bool = True
+
+    def hidden(self, x: jax.Array) -> jax.Array:  # [B, T, D]
+        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, self.axes.hidden_state_axis)
+
+    def logits(self, x: jax.Array) -> jax.Array:  # [B, T, V]
+        vocabulary = axis_roles(tuple(self.mesh.axis_names)).get("tp")
+        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, vocabulary)
+
+    def queries(self, x: jax.Array) -> jax.Array:  # [B, H, T, K]
+        return self._attention(x, self.axes.query_sequence_axis)
+
+    def keys(self, x: jax.Array) -> jax.Array:  # [B, H, S, K], values too
+        return self._attention(x, self.axes.key_sequence_axis)
+
+    def whole(self, x: jax.Array) -> jax.Array:
+        return self.constrain(x, *[None] * x.ndim)
+
+    def _attention(self, x: jax.Array, sequence: AxisNames) -> jax.Array:
+        split = (self.axes.head_axis, sequence) if self.shard_attention else (None, None)
+        return self.constrain(x, self.axes.batch_axis, *split, None)
+
+    def constrain(self, x: jax.Array, *wishes: AxisNames) -> jax.Array:
+        if self.mesh.empty or AxisType.Manual in self.mesh.axis_types:  # inside shard_map, the caller has split it
+            return x
+        spec = fitting_spec(x.shape, wishes, self.mesh.shape)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+
+@contextlib.contextmanager
+def no_ambient_mesh() -> Iterator[None]:
+    """Suspend the caller's `jax.set_mesh`, under which JAX refuses arrays that live on another mesh."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            with contextlib.suppress(ValueError):  # inside jit or shard_map, the context is the caller's to choose
+                stack.enter_context(jax.set_mesh(Mesh(np.empty((), object), ())))
+        yield

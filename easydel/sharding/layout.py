@@ -1,0 +1,87 @@
+"""A whole model's layout: the resolver applied to each of its variables."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+from easydel.sharding.axes import PartitionAxis, as_names, axis_roles, mesh_axes
+from easydel.sharding.resolver import DEFAULT_RULE, Resolution, resolve, shard_shape
+from easydel.sharding.rules import Rules, idle_rules
+from easydel.utils import tree
+from easydel.utils.paths import TreePath, fold, join
+
+
+def resolve_variable(path: TreePath, variable: nnx.Variable, mesh: Mapping[str, int], rules: Rules = ()) -> Resolution:
+    """Resolve a Variable by the logical axes that its layer declared and the blocks of its storage format."""
+    value = tree.value_of(variable)
+    return resolve(path, value.shape, mesh, tree.metadata_of(variable, "dims"), rules, getattr(value, "units", None))
+
+
+def part_specs(value: Any, spec: PartitionSpec) -> Any:
+    """The spec of each array that stores a tensor: a plain array has one, a quantized array says how it divides."""
+    return value.part_specs(spec) if hasattr(value, "part_specs") else spec
+
+
+def bytes_per_device(value: Any, spec: PartitionSpec, mesh: Mapping[str, int]) -> int:
+    """Exactly what one device holds of a tensor, quantization scales included."""
+    parts = zip(jax.tree.leaves(value), jax.tree.leaves(part_specs(value, spec)), strict=True)
+    return sum(math.prod(shard_shape(part.shape, split, mesh)) * part.dtype.itemsize for part, split in parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each tensor of a model goes on a mesh of this shape."""
+
+    mesh: dict[str, int]
+    rules: Rules
+    tensors: dict[TreePath, Resolution]
+    partition_axis: PartitionAxis
+
+    @classmethod
+    def of(
+        cls,
+        model: nnx.Module,
+        mesh: Mapping[str, int],
+        rules: Rules = (),
+        partition_axis: PartitionAxis | None = None,
+        kind: Any = tree.WEIGHTS,
+    ) -> "Layout":
+        variables = tree.find(model, kind)
+        tensors = {path: resolve_variable(path, variable, mesh, rules) for path, variable in variables.items()}
+        return cls(dict(mesh), rules, tensors, partition_axis or PartitionAxis())
+
+    @functools.cached_property
+    def mistakes(self) -> list[str]:
+        """What the user asked for and did not get: idle rules, idle axes, rules that could not be obeyed."""
+        return [*idle_rules(self.rules, list(self.tensors)), *self._idle_axes(), *self._notes(by_default=False)]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """Where the default layout had to give way."""
+        return self._notes(by_default=True)
+
+    def _notes(self, by_default: bool) -> list[str]:
+        alike: dict[tuple[str, str], list[TreePath]] = {}
+        for path, tensor in self.tensors.items():
+            if tensor.note and (tensor.rule == DEFAULT_RULE) == by_default:
+                alike.setdefault((fold(path), tensor.note), []).append(path)
+        return [f"{join(paths[0]) if len(paths) == 1 else name}: {note}." for (name, note), paths in alike.items()]
+
+    def _idle_axes(self) -> list[str]:
+        names = tuple(self.mesh)
+        used = set(axis_roles(names).values())
+        used |= {axis for tensor in self.tensors.values() for entry in tensor.spec for axis in as_names(entry)}
+        for field, entry in vars(self.partition_axis).items():
+            used |= set(mesh_axes(entry, names, f"partition_axis.{field}"))
+        return [
+            f"Nothing is split over the mesh axis '{name}', so its {size} devices repeat the same work. "
+            "Name it dp, fsdp, tp or sp, or use it in partition_rules or partition_axis."
+            for name, size in self.mesh.items()
+            if size > 1 and name not in used
+        ]

@@ -1,0 +1,117 @@
+"""Putting tensors on devices, and taking them off."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from easydel.sharding.layout import Layout, part_specs
+from easydel.utils import tree
+from easydel.utils.paths import TreePath, flatten, join
+from easydel.utils.text import did_you_mean
+
+PlaceFns = Mapping[Any, Any]
+
+
+def as_place_fns(fns: PlaceFns | None, paths: Iterable[TreePath]) -> dict[TreePath, Callable[[Any], Any]]:
+    """Check `shard_fns` or `overlay_fns` against a model's paths, and key them by tuple."""
+    known = set(paths)
+    by_path = flatten(fns or {})
+    for path, fn in by_path.items():
+        if path not in known:
+            hint = did_you_mean(join(path), map(join, known))
+            raise ValueError(f"A function was given to place {join(path)!r}, but the model has no such tensor.{hint}")
+        if not callable(fn):
+            raise ValueError(
+                f"The mapping gives {fn!r} for {join(path)!r}, where a function is expected. "
+                "Give PartitionSpecs as a list of (regex, spec) pairs."
+            )
+    return by_path
+
+
+def as_sharding(device: Any) -> Sharding:
+    return device if isinstance(device, Sharding) else SingleDeviceSharding(device)
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same mesh with Auto axes. `jax.make_mesh` may give Explicit ones, which refuse sharding constraints."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}. easydel.create_mesh(dims) makes one.")
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def place(value: Any, sharding: Sharding, donate: bool = False) -> Any:
+    """Put an array, a quantized array or a bare shape where `sharding` says.
+
+    With `donate`, an array that had to be copied is deleted as soon as the copy exists.
+    """
+
+    def put(part: Any, target: Sharding) -> Any:
+        if isinstance(part, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=target)
+        if isinstance(part, np.ndarray):
+            return jax.make_array_from_callback(part.shape, target, part.__getitem__)
+        current = tree.sharding_of(part)
+        if current is not None and not current.is_fully_addressable and current.device_set != target.device_set:
+            return put(to_host(part), target)
+        if not donate or current is None or current == target:
+            return jax.device_put(part, target)
+        # A plain device_put may reuse the old buffer for one of the new shards.
+        moved = jax.device_put(part, target, may_alias=False).block_until_ready()
+        if not _buffers(moved) & _buffers(part):
+            part.delete()
+        return moved
+
+    if not isinstance(sharding, NamedSharding):
+        return jax.tree.map(lambda part: put(part, sharding), value)
+    specs = part_specs(value, sharding.spec)
+    return jax.tree.map(lambda part, spec: put(part, NamedSharding(sharding.mesh, spec)), value, specs)
+
+
+def _buffers(array: jax.Array) -> set[int]:
+    return {shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards}
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    """A whole copy on each of the same devices."""
+    return NamedSharding(sharding.mesh, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array in NumPy. With several hosts, all must call this."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    if not array.is_fully_addressable:
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    if array.is_fully_replicated and next(iter(array.devices())).platform == "cpu":
+        return np.asarray(array)
+    # np.asarray would leave the copy cached on the array, and saving a model would double its memory.
+    return np.asarray(jax.device_put(array, array.sharding, may_alias=False))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placer:
+    """Places a model's tensors one at a time: by a user's function, else by the layout, else whole on `whole`."""
+
+    whole: Sharding
+    mesh: Mesh | None = None
+    layout: Layout | None = None
+    fns: Mapping[TreePath, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, path: TreePath, value: Any, donate: bool = False) -> Any:
+        if path in self.fns:
+            return self._by_function(path, value)
+        if self.mesh is None or self.layout is None:
+            return place(value, self.whole, donate)
+        return place(value, NamedSharding(self.mesh, self.layout.tensors[path].spec), donate)
+
+    def _by_function(self, path: TreePath, value: Any) -> Any:
+        staged = jax.tree.map(lambda part: place(part, self.whole) if isinstance(part, np.ndarray) else part, value)
+        placed = self.fns[path](staged)
+        if getattr(placed, "shape", None) != value.shape:
+            raise ValueError(f"The function for {join(path)!r} must return the tensor, of shape {value.shape}.")
+        return placed

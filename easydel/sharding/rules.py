@@ -1,0 +1,64 @@
+"""Users' partition rules: ordered `(regex, PartitionSpec)` pairs."""
+
+from collections.abc import Iterable, Sequence
+
+from jax.sharding import PartitionSpec
+
+from easydel.sharding.axes import as_names
+from easydel.utils.paths import Pattern, TreePath, compile_pattern, join, matches
+from easydel.utils.text import did_you_mean
+
+Rule = tuple[Pattern, PartitionSpec]
+Rules = tuple[Rule, ...]
+
+
+def as_rules(pairs: Iterable[Rule] | None) -> Rules:
+    """Check the pairs, and make them hashable."""
+    rules = []
+    for pair in pairs or ():
+        if not (
+            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], PartitionSpec | tuple | list)
+        ):
+            raise ValueError(
+                f"partition_rules holds {pair!r}. Give a list of pairs, such as "
+                "[('q_proj/kernel', PartitionSpec('fsdp', 'tp'))]."
+            )
+        pattern, spec = pair
+        compile_pattern(pattern)
+        axes = [name for entry in spec for name in as_names(entry)]
+        if len(set(axes)) != len(axes):
+            raise ValueError(f"The rule {rule_name(pattern)!r} uses a mesh axis twice in {spec}; each may split one.")
+        rules.append((pattern, PartitionSpec(*spec)))
+    return tuple(rules)
+
+
+def rule_name(pattern: Pattern) -> str:
+    return compile_pattern(pattern).pattern
+
+
+def first_match(rules: Rules, path: TreePath) -> int | None:
+    """The index of the rule that wins this path."""
+    return next((index for index, (pattern, _) in enumerate(rules) if matches(pattern, path)), None)
+
+
+def idle_rules(rules: Rules, paths: Sequence[TreePath]) -> list[str]:
+    """A sentence for each rule that never wins, with the reason."""
+    winners = {path: first_match(rules, path) for path in paths}
+    sentences = []
+    for index, (pattern, _) in enumerate(rules):
+        if index in winners.values():
+            continue
+        name = rule_name(pattern)
+        earlier = next((winners[path] for path in paths if matches(pattern, path)), None)
+        if earlier is None:
+            endings = {join(path[start:]) for path in paths for start in (-3, -2)} | {str(p[-2:][0]) for p in paths}
+            sentences.append(f"The rule '{name}' matches no tensor.{did_you_mean(name, endings)}")
+        else:
+            shadow = rule_name(rules[earlier][0])
+            sentences.append(f"The rule '{name}' never wins: it is shadowed by the earlier rule '{shadow}'.")
+    return sentences
+
+
+def format_spec(spec: Iterable[object]) -> str:
+    """`P('fsdp', None)`, which JAX's releases print in different ways."""
+    return f"P({', '.join(map(repr, spec))})"

@@ -1,0 +1,59 @@
+"""Floating-point types by any of their usual names."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_SHORT_NAMES = {
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "fp16": "float16",
+    "half": "float16",
+    "f32": "float32",
+    "fp32": "float32",
+    "float": "float32",
+    "f64": "float64",
+    "fp64": "float64",
+}
+
+
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """Read `jnp.bfloat16`, `"bf16"`, `"bfloat16"` or `torch.bfloat16` as a NumPy dtype."""
+    given = dtype
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        name = str(dtype).lower().removeprefix("torch.")
+        dtype = _SHORT_NAMES.get(name, name)
+    try:
+        if dtype is not None and is_float(dtype):
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"{given!r} is not a floating-point dtype. Use 'float32', 'bfloat16' or 'float16'.")
+
+
+def float_precision(precision: Any) -> jax.lax.Precision | None:
+    """Read a matmul precision, given as JAX's enum or by name."""
+    try:
+        return (
+            None
+            if precision is None
+            else jax.lax.Precision(precision.lower() if isinstance(precision, str) else precision)
+        )
+    except (ValueError, TypeError):
+        raise ValueError(f"precision must be None, 'default', 'high' or 'highest', not {precision!r}.") from None
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """View a torch, JAX or NumPy array as NumPy, bfloat16 included, without importing torch."""
+    if type(array).__module__.split(".")[0] != "torch":
+        return np.asarray(array)
+    import torch
+
+    array = array.detach().cpu()
+    return array.view(torch.int16).numpy().view(jnp.bfloat16) if array.dtype == torch.bfloat16 else array.numpy()

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -125,7 +124,7 @@ def _open_old_format(path: Path) -> tuple[Any, Callable[[_Storage], bytes]]:
 def _check_bounds(key: str, view: _View) -> None:
     """`as_strided` trusts its arguments, and these come from the file."""
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    if min((view.offset, *view.shape, *view.strides)) < 0 or (math.prod(view.shape) and last >= view.storage.size):
+    if min((view.offset, *view.shape, *view.strides)) < 0 or (all(view.shape) and last >= view.storage.size):
         raise ValueError(f"{key} reaches outside its storage")
 
 

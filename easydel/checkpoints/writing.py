@@ -77,7 +77,7 @@ def write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], max_s
         total += array.nbytes
     flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, keys in enumerate(shards):
         name = SAFETENSORS if len(shards) == 1 else f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"{index}.part").rename(folder / name)

@@ -203,5 +203,5 @@ def _advance(
     )
     broken = (~progress.done & ~(jnp.isfinite(scores.max(axis=-1)) & ~jnp.isnan(logits).any(axis=-1))).any()
     small = after, inputs, (jnp.where(progress.done, pad, chosen), after.done.all(), broken)
-    after, inputs, outcome = jax.tree.map(model.activation_sharding.whole, small)
-    return after, inputs, _Step(*outcome, scores, logits)
+    after, inputs, (tokens, finished, broken) = jax.tree.map(model.activation_sharding.whole, small)
+    return after, inputs, _Step(tokens, finished, broken, scores, logits)

@@ -1,7 +1,6 @@
 """Generation options, under transformers' names and with its defaults."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +71,7 @@ class Options:
             object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
         for name in ("max_length", "max_new_tokens", "num_return_sequences", "min_length", "min_new_tokens", "top_k"):
             value, least = getattr(self, name), 0 if name.startswith(("min", "top")) else 1
-            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+            if value is not None and not (isinstance(value, int | np.integer) and value >= least):
                 raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
         for name in ("top_p", "min_p"):
             if not 0 <= getattr(self, name) <= 1:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from easydel.generation.options import Options
-from easydel.layers.context import static
+from easydel.utils.frozen import static
 
 
 @jax.tree_util.register_dataclass
@@ -15,7 +15,6 @@ from easydel.layers.context import static
 class Sampler:
     """transformers' logits processors, in its order."""
 
-    do_sample: bool = static()
     temperature: jax.Array
     top_k: jax.Array
     top_p: jax.Array
@@ -25,6 +24,7 @@ class Sampler:
     stops: jax.Array  # [V], as are the two below
     suppressed: jax.Array
     suppressed_at_first: jax.Array
+    do_sample: bool = static()
 
     @classmethod
     def of(cls, options: Options, vocab_size: int, prompt_length: int) -> "Sampler":
@@ -42,7 +42,7 @@ class Sampler:
             "suppressed": marked(options.suppress_tokens),
             "suppressed_at_first": marked(options.begin_suppress_tokens),
         }
-        return cls(bool(options.do_sample), **jax.device_put(arrays))
+        return cls(**jax.device_put(arrays), do_sample=bool(options.do_sample))
 
     def scores(self, logits: jax.Array, seen: jax.Array, step: jax.Array) -> jax.Array:
         """Process float32 logits [B, V]. `seen` marks each row's tokens so far; `step` counts the new ones."""

@@ -91,7 +91,7 @@ class EasyDeLBaseConfig(_FrozenDataclass):
     def __post_init__(self) -> None:
         for name, value in (vars(self) | self._normalised()).items():
             object.__setattr__(self, name, freeze(value))
-        for name, kinds in _scalar_fields(type(self)).items():
+        for name, kinds in _scalar_fields(type(self)).items():  # type: ignore[arg-type]
             if not isinstance(getattr(self, name), tuple(_SCALARS[kind] for kind in kinds)):
                 expected = " or ".join(kind.__name__ for kind in kinds).replace("NoneType", "None")
                 raise ValueError(f"The config's {name} must be {expected}, not {getattr(self, name)!r}.")

@@ -85,7 +85,8 @@ class EasyDeLBaseModule(nnx.Module):
     @classmethod
     def lazy_init(cls, *args: Any, **kwargs: Any) -> Self:
         """The model with shapes and no weights. It takes the constructor's arguments, and needs no `rngs`."""
-        return jax.eval_shape(lambda: cls(*args, **kwargs | {"rngs": ShapesOnly(0)}))
+        kwargs.pop("rngs", None)
+        return jax.eval_shape(lambda: cls(*args, **kwargs, rngs=ShapesOnly(0)))
 
     def __repr__(self) -> str:
         return summary.as_text(self)
@@ -257,7 +258,7 @@ class EasyDeLBaseModule(nnx.Module):
 
     def get_static_arguments(self) -> tuple[str, ...]:
         """The call's arguments that `jax.jit` must hold static: those with a flag or a count for a default."""
-        arguments = inspect.signature(self.__call__).parameters.values()  # type: ignore[operator]
+        arguments = inspect.signature(self.__call__).parameters.values()
         return tuple(argument.name for argument in arguments if isinstance(argument.default, bool | int))
 
     @property
@@ -281,7 +282,7 @@ class EasyDeLBaseModule(nnx.Module):
     ) -> tuple[Any, LossMetrics]:
         """Call the model on the batch, and give its outputs (with `.loss`) and the loss's metrics."""
         loss_function, batch = self.loss_function, self.prepare_inputs_for_call(**batch)
-        outputs = self(**batch, dropout_key=dropout_key)  # type: ignore[operator]
+        outputs = self(**batch, dropout_key=dropout_key)
         metrics = loss_function(outputs.logits, labels, batch, loss_config, **(loss_kwargs or {}))
         return dataclasses.replace(outputs, loss=metrics.loss), metrics
 

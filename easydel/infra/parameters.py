@@ -33,9 +33,9 @@ def merge(model: M, params: Mapping[Any, Any], tied: Mapping[TreePath, TreePath]
             _drop_duplicate(new, duplicate, stored)
     for path in new.keys() - old.keys():
         raise ValueError(f"The model has no {join(path)!r}.{did_you_mean(join(path), map(join, old))}")
-    if unfilled := [join(path) for path, value in old.items() if tree.is_abstract(new.get(path, value))]:
-        if not tree.is_abstract(new):
-            raise ValueError(f"The model has no weights yet, and these were not given: {some(unfilled)}.")
+    unfilled = [join(path) for path, value in old.items() if path not in new and tree.is_abstract(value)]
+    if unfilled and not tree.is_abstract(list(new.values())):
+        raise ValueError(f"The model has no weights yet, and these were not given: {some(unfilled)}.")
     return tree.with_values(model, {path: _conform(path, value, old[path]) for path, value in new.items()})
 
 

@@ -7,7 +7,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel.sharding.activations import no_ambient_mesh
-from easydel.sharding.devices import host_device, warn_of_idle_accelerator
+from easydel.sharding.devices import host_device, platform_of, warn_of_idle_accelerator
 from easydel.sharding.layout import Layout
 from easydel.sharding.placement import PlaceFns, Placer, as_place_fns, as_sharding, automatic
 from easydel.utils import tree
@@ -69,5 +69,5 @@ def check_runnable(model: Any) -> None:
     check_has_weights(model)
     if jax.default_backend() != "cpu" and model.config.backend != "cpu":
         sharding = tree.sharding_of(model)
-        if sharding is not None and next(iter(sharding.device_set)).platform == "cpu":
+        if sharding is not None and platform_of(sharding) == "cpu":
             warn_of_idle_accelerator(jax.default_backend())

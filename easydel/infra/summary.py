@@ -27,7 +27,7 @@ def whereabouts(model: Any) -> str:
     state = "shapes only, no weights" if tree.is_abstract(values) else "weights"
     if sharding is None:
         return state
-    devices = sorted(sharding.device_set, key=lambda device: device.id)
+    devices: list[Any] = list(sharding.device_set)
     if not isinstance(sharding, NamedSharding):
         return f"{state} on {devices[0].platform}:{devices[0].id}, unsharded"
     axes = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())

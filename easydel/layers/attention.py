@@ -42,7 +42,8 @@ class Attend(nnx.Module):
             cache = jax.tree.map(shard.keys, seen.padded(context.capacity)) if context.capacity else None
 
         kernel = self._sdpa if context.mechanism == AttentionMechanisms.SDPA else self._vanilla
-        out = kernel(shard.queries(q.swapaxes(1, 2)), *seen, self._mask(T, seen.keys.shape[2], context))
+        mask = self._mask(T, seen.keys.shape[2], context)
+        out = kernel(shard.queries(q.swapaxes(1, 2)), seen.keys, seen.values, mask)
         return shard.queries(out).swapaxes(1, 2).reshape(B, T, H * K), cache
 
     def _mask(self, T: int, S: int, context: Context) -> jax.Array:
@@ -58,9 +59,10 @@ class Attend(nnx.Module):
     def _vanilla(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
         B, H, T, K = q.shape
         grouped = q.reshape(B, k.shape[1], -1, T, K)  # R queries share each key head, which is never repeated
+        # The keys come first so that XLA transposes the few queries, and not the cache.
         scores = jnp.einsum(
-            "BGRTK,BGSK->BGRTS", grouped, k, precision=self.precision, preferred_element_type=jnp.float32
-        )
+            "BGSK,BGRTK->BGSRT", k, grouped, precision=self.precision, preferred_element_type=jnp.float32
+        ).transpose(0, 1, 3, 4, 2)
         # A finite floor keeps a row of pure padding from turning into NaN.
         scores = jnp.where(mask[:, None, None], scores * self.scale, jnp.finfo(jnp.float32).min)
         weights = self.dropout(jax.nn.softmax(scores, axis=-1)).astype(v.dtype)

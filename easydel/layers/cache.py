@@ -18,8 +18,15 @@ class KeyValues(NamedTuple):
         return KeyValues(jnp.pad(self.keys, room), jnp.pad(self.values, room))
 
     def written(self, new: "KeyValues", offset: Any) -> "KeyValues":
-        pairs = zip(self, new, strict=True)
-        return KeyValues(*(jax.lax.dynamic_update_slice_in_dim(old, part, offset, axis=2) for old, part in pairs))
+        def write(slot: Any, cache: KeyValues) -> KeyValues:
+            return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 2), cache, new)
+
+        # XLA's CPU backend fuses an update into each reader, on a copy of the cache; it can't see into a loop.
+        return jax.lax.platform_dependent(
+            self,
+            cpu=lambda cache: jax.lax.fori_loop(offset, offset + 1, write, cache),
+            default=lambda cache: write(offset, cache),
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -1,18 +1,13 @@
 """What a call tells every block, besides its hidden states."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
 from easydel.layers.rotary import Rope, rotate
 from easydel.sharding.activations import ActivationSharding
 from easydel.utils.enums import AttentionMechanisms
-
-
-def static(**options: Any) -> Any:
-    """A dataclass field that is part of jit's cache key, not an array."""
-    return dataclasses.field(metadata={"static": True}, **options)
+from easydel.utils.frozen import static
 
 
 @jax.tree_util.register_dataclass

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from easydel.layers.context import static
 from easydel.layers.dropout import seeded
+from easydel.utils.frozen import static
 
 
 @jax.tree_util.register_dataclass

@@ -9,9 +9,11 @@ import jax
 from flax import nnx
 
 from easydel.layers.cache import Cache
-from easydel.layers.context import Context, static
+from easydel.layers.context import Context
 from easydel.layers.pieces import Packed, piece
+from easydel.sharding.devices import pace
 from easydel.utils.enums import EasyDeLGradientCheckPointers
+from easydel.utils.frozen import static
 
 
 class Block(nnx.Module):
@@ -99,6 +101,7 @@ class Stack:
             hidden, entries[depth] = run(
                 block, hidden, context, cache=entries[depth], keep=self.checkpointing.value, dropout_key=key(depth + 1)
             )
+            pace(hidden)
         cache = None if cache is None else dataclasses.replace(cache, layers=tuple(entries))
         return Pass(hidden, cache, tuple(block_inputs))
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from easydel.sharding.axes import AxisNames, PartitionAxis, axis_roles, mesh_axes
+from easydel.sharding.axes import AxisNames, PartitionAxis, as_names, axis_roles, mesh_axes
 
 
 def mesh_of(weights: Any) -> AbstractMesh:
@@ -41,11 +41,13 @@ class ActivationSharding:
     shard_attention: bool = True
 
     def hidden(self, x: jax.Array) -> jax.Array:  # [B, T, D]
-        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, self.axes.hidden_state_axis)
+        # Where the batch is too small for `fsdp`, splitting D as the weights are spares gathering them.
+        storage = tuple(axis for axis in as_names(self.axes.batch_axis) if axis in ("fsdp", self._role("fsdp")))
+        width = storage + as_names(self.axes.hidden_state_axis)
+        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, width)
 
     def logits(self, x: jax.Array) -> jax.Array:  # [B, T, V]
-        vocabulary = axis_roles(tuple(self.mesh.axis_names)).get("tp")
-        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, vocabulary)
+        return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, self._role("tp"))
 
     def queries(self, x: jax.Array) -> jax.Array:  # [B, H, T, K]
         return self._attention(x, self.axes.query_sequence_axis)
@@ -55,6 +57,9 @@ class ActivationSharding:
 
     def whole(self, x: jax.Array) -> jax.Array:
         return self.constrain(x, *[None] * x.ndim)
+
+    def _role(self, role: str) -> str | None:
+        return axis_roles(tuple(self.mesh.axis_names)).get(role)
 
     def _attention(self, x: jax.Array, sequence: AxisNames) -> jax.Array:
         split = (self.axes.head_axis, sequence) if self.shard_attention else (None, None)

@@ -1,13 +1,19 @@
 """Finding devices, and simulating more of them."""
 
+import contextlib
 import functools
 import operator
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from easydel.utils.enums import EasyDeLBackends
 from easydel.utils.errors import warn
+from easydel.utils.tree import sharding_of
+
+_THREADS = "PJRT_NPROC"
 
 
 def simulate_devices(n: int) -> list[Any]:
@@ -26,7 +32,36 @@ def simulate_devices(n: int) -> list[Any]:
                 f"JAX has already started with {have} CPU device(s), so it is too late to ask for {n}. Restart the "
                 f"kernel (or the program) and call simulate_devices({n}) before anything else uses JAX."
             ) from None
-    return jax.local_devices(backend="cpu")
+    with _spare_threads(n):
+        return jax.local_devices(backend="cpu")
+
+
+@contextlib.contextmanager
+def _spare_threads(devices: int) -> Iterator[None]:
+    """Size XLA's CPU thread pool, which it reads from the environment once, as the backend starts.
+
+    With 32 programs in flight, XLA before jax 0.12 parks a thread for each device to wait for room. By default the
+    pool has only that many, so none is left to run the collectives, and the process aborts.
+    """
+    ours = devices > 1 and _THREADS not in os.environ
+    if ours:
+        os.environ[_THREADS] = str(max(2 * devices + 1, os.cpu_count() or 1))
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[_THREADS]
+
+
+def platform_of(sharding: Any) -> str:
+    return next(iter(sharding.device_set)).platform
+
+
+def pace(array: Any) -> None:
+    """On several CPU devices, wait for this result: those made through XLA_FLAGS have no `_spare_threads`."""
+    sharding = sharding_of(array)
+    if sharding is not None and len(sharding.device_set) > 1 and platform_of(sharding) == "cpu":
+        array.block_until_ready()
 
 
 def devices_of(backend: str | None) -> list[Any]:

@@ -1,9 +1,15 @@
 """Hashable stand-ins for JSON values, since whatever a model holds besides arrays is part of jit's cache key."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A dataclass field that is part of jit's cache key, not an array."""
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 class FrozenMap(Mapping[Any, Any]):

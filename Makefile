@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the parity tests are checked against.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo lab test test-quick test-full lint format stacks bench clean
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lab: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[lab]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.lab
+
+demo: $(VENV)/.lab
+	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb --out build/demo
+
+lab: $(VENV)/.lab
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=notebooks $(LAB_FLAGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -m 'not full and not slow' $(TESTS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -m 'not full' $(TESTS)
+
+test-full: $(VENV)/.dev
+	$(BIN)/pytest $(TESTS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+stacks: $(VENV)/.dev
+	rm -rf dist
+	$(BIN)/python -m build --wheel --outdir dist .
+	scripts/smoke.sh colab 3.13 dist/*.whl
+	scripts/smoke.sh newest 3.12 dist/*.whl
+
+bench: $(VENV)/.dev
+	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
+
+clean:
+	rm -rf build dist $(VENV) .venvs

@@ -1,0 +1,1 @@
+"""Reports: plain objects around pandas tables, for scripts and for the widgets."""

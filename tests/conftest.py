@@ -1,0 +1,57 @@
+import os
+
+import hypothesis
+import pytest
+
+import easydel as ed
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("MPLBACKEND", "agg")
+ed.simulate_devices(8)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The tiny Llama that most tests use: transformers' model, its folder, and ours on one device."""
+    from tiny import Tiny
+
+    return Tiny.build("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    from tiny import Tiny
+
+    return Tiny.build("gpt2", tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture
+def compiles():
+    """A list that gains the name of each program compiled during the test."""
+    import jax
+
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each compiled program maps memory, and Linux allows a process 65,530 mappings."""
+    yield
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps") as maps:
+            crowded = sum(1 for _ in maps) > 25_000
+        if crowded:
+            import jax
+
+            jax.clear_caches()

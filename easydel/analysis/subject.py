@@ -1,27 +1,47 @@
 """The model that a report is about, from whatever names one."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from easydel.analysis.presets import PRESETS, find_preset
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.factory import registered_modules
 from easydel.modules.auto.auto_modeling import AutoEasyDeLConfig
 from easydel.utils.enums import TaskType
+from easydel.utils.errors import CheckpointError
+from easydel.utils.text import did_you_mean
 
 
 def as_model(model: Any) -> Any:
-    """A model as it is. A Hub name, a folder or a config gives one with shapes only; no weights are fetched."""
+    """A model as it is. A preset, a Hub name, a folder or a config gives one with shapes only; no weights are fetched."""
     if isinstance(model, EasyDeLBaseModule):
         return model
     if isinstance(model, str | os.PathLike):
-        config = AutoEasyDeLConfig.from_pretrained(model)
-    elif isinstance(model, EasyDeLBaseConfig | Mapping) or hasattr(model, "model_type"):
-        config = AutoEasyDeLConfig.from_dict(model)
-    else:
-        raise TypeError(f"Expected a model, a config, a Hub name or a folder, not {type(model).__name__}.")
+        return _shapes_only(_named_config(model))
+    if isinstance(model, EasyDeLBaseConfig | Mapping) or hasattr(model, "model_type"):
+        return _shapes_only(AutoEasyDeLConfig.from_dict(model))
+    raise TypeError(f"Expected a model, a config, a preset, a Hub name or a folder, not {type(model).__name__}.")
+
+
+def _named_config(name: str | os.PathLike[str]) -> EasyDeLBaseConfig:
+    """A folder comes before a preset of the same name, and a preset before the Hub."""
+    bare = isinstance(name, str) and "/" not in name and not os.path.isdir(name)
+    if bare and (preset := find_preset(str(name))):
+        return AutoEasyDeLConfig.from_dict(preset.config)
+    try:
+        return AutoEasyDeLConfig.from_pretrained(name)
+    except CheckpointError as error:
+        if not bare:
+            raise
+        hint = did_you_mean(str(name).lower(), PRESETS)
+        raise CheckpointError(f"{error} Nor is it a preset ({', '.join(PRESETS)}).{hint}") from error
+
+
+@functools.lru_cache(maxsize=16)  # views ask again at each change of a control, and models never change in place
+def _shapes_only(config: EasyDeLBaseConfig) -> Any:
     modules = registered_modules()
-    return next(
-        modules[task, config.model_type] for task in TaskType if (task, config.model_type) in modules
-    ).lazy_init(config)
+    task = next(task for task in TaskType if (task, config.model_type) in modules)
+    return modules[task, config.model_type].lazy_init(config)

@@ -1,0 +1,1 @@
+"""Fine-tuning: the train step, the Trainer around it, and its data."""

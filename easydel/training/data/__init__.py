@@ -1,0 +1,12 @@
+"""From data as users have it to batches of a few fixed shapes. Nothing here imports jax, transformers or datasets.
+
+`read_rows` reads any source into rows that know their line, `load_examples` tokenizes them for a causal language
+model, and `Batches` pads or packs the result.
+"""
+
+from easydel.training.data.batches import Batches
+from easydel.training.data.examples import Examples, load_examples
+from easydel.training.data.rows import DataError, Row
+from easydel.training.data.sources import read_rows
+
+__all__ = ["Batches", "DataError", "Examples", "Row", "load_examples", "read_rows"]

@@ -1,0 +1,93 @@
+"""CSV and TSV files. The header is the first line that names the wanted columns, and it decides the delimiter.
+
+Every cell stays text: nothing here knows of numbers or of missing values.
+"""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from easydel.training.data.rows import DataError, Layouts, Row, column_key, has_layout, spell_layouts
+
+# For a table of one column. Excel quotes only its own locale's delimiter, so there any other is part of the text.
+_NO_DELIMITER = "\x1f"
+_DELIMITERS = (_NO_DELIMITER, ",", ";", "\t", "|")
+_HEADER_LINES = 100
+_QUOTING = 'Put the cell in quotes, and double each quote inside it: "say ""hi"", then".'
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    padded: bool  # typed with a space after each delimiter
+    names: list[str]
+
+
+def read_table(text: str, name: str, layouts: Layouts) -> list[Row]:
+    lines = [line + "\n" for line in text.split("\n")]
+    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    try:
+        header = _find_header(lines, name, layouts)
+        records = list(_records(lines, name, header))
+    finally:
+        csv.field_size_limit(limit)
+
+    keys = list(map(column_key, header.names))
+    for column in itertools.chain(*layouts):
+        if keys.count(column_key(column)) > 1:
+            raise DataError(f"{name}, line {header.line}: the header has the column {column!r} twice. Rename one.")
+    width = max(index for index, key in enumerate(keys) if key) + 1
+    rows = []
+    for line, cells in records:
+        if not "".join(cells).strip() or [cell.strip() for cell in cells] == header.names:
+            continue  # a blank row, or the header again where files were joined
+        row = Row(f"{name}, line {line}", dict(itertools.zip_longest(header.names[:width], cells[:width])))
+        if "".join(cells[width:]).strip():
+            raise row.error(f"{len(cells)} cells under a header of {width}. Does a cell hold a delimiter? {_QUOTING}")
+        rows.append(row)
+    return rows
+
+
+def _find_header(lines: list[str], name: str, layouts: Layouts) -> _Header:
+    filled = [(number, line) for number, line in enumerate(lines[:_HEADER_LINES], 1) if line.strip(',;|" \t\n')]
+    headers = [_as_header(number, line, layouts) for number, line in filled]
+    for header, following in itertools.pairwise([*headers, None]):
+        # A title can be a column's name too, as "Messages" is above "prompt,completion".
+        if header and not (following and sum(map(bool, header.names)) == 1 < sum(map(bool, following.names))):
+            return header
+    if not filled:
+        raise DataError(f"{name} has no rows.")
+    raise DataError(
+        f"{name} has no header that names {spell_layouts(layouts)}. Line {filled[0][0]} is "
+        f"{filled[0][1].strip()!r:.100}. Add a header, rename the columns, or name the one that holds the text."
+    )
+
+
+def _as_header(number: int, line: str, layouts: Layouts) -> _Header | None:
+    found = []
+    for delimiter in _DELIMITERS:
+        names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        if has_layout(names, layouts) and (len(names) > 1 or delimiter == _NO_DELIMITER):
+            padded = len(names) > 1 and not re.search(re.escape(delimiter) + r"[^ \n]", line)
+            found.append(_Header(number, delimiter, padded and f"{delimiter} " in line, names))
+    return max(found, key=lambda header: len(header.names), default=None)
+
+
+def _records(lines: list[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header, with the line on which it starts."""
+    start = header.line
+    while start < len(lines):
+        rest = map(lines.__getitem__, range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+        try:
+            cells, length = next(reader), reader.line_num
+        except csv.Error as error:
+            # Scripts write TSV with no quoting, so there `"Hi," she said` is a cell as it stands.
+            if header.delimiter not in ("\t", _NO_DELIMITER) or lines[start].count('"') % 2:
+                problem = "never closed" if "end of data" in str(error) else "left open, or followed by more text"
+                raise DataError(f"{name}, line {start + 1}: a quote is {problem}. {_QUOTING}") from None
+            cells, length = lines[start][:-1].split(header.delimiter), 1
+        yield start + 1, cells
+        start += length

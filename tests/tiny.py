@@ -9,11 +9,13 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 import transformers
 
 import easydel as ed
+from easydel.utils.paths import join
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 257
@@ -72,6 +74,23 @@ def assert_close(ours, theirs, atol=1e-4):
 
 def on_mesh(model, dims, **settings):
     return model.with_config(sharding_axis_dims=dims, **settings).shard_model()
+
+
+def trained(model, size=0.2):
+    """The model with noise on all that it trains, so that its adapters do something."""
+    random = np.random.default_rng(0)
+    noisy = jax.tree.map(lambda x: np.asarray(x) + size * random.standard_normal(x.shape), model.split_lora_params())
+    return model.merge_lora_params(noisy)
+
+
+def assert_report_is_true(model, report):
+    """A sharding report against the real shards on every device."""
+    for row, (path, value) in zip(report.table.itertuples(), model.parameters.items(), strict=True):
+        assert (row.path, row.shape, row.spec) == (join(path), value.shape, value.sharding.spec)
+        by_device = zip(*(part.addressable_shards for part in jax.tree.leaves(value)), strict=True)
+        assert {sum(shard.data.nbytes for shard in shards) for shards in by_device} == {row.bytes_per_device}
+        if isinstance(value, jax.Array):
+            assert {shard.data.shape for shard in value.addressable_shards} == {row.shard_shape}
 
 
 def run_python(code, *args, timeout=600, **env):

@@ -1,6 +1,6 @@
 """The map between a model's paths and a checkpoint's keys. Import and export both use it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +22,8 @@ _FLAX_FORMS: dict[type, dict[str, FileForm]] = {
 
 class Checkpointed(Protocol):
     """What reading and writing need to know of a model."""
+
+    param_dtype: Any
 
     @property
     def base_model_prefix(self) -> str:
@@ -45,17 +47,19 @@ class Entry(NamedTuple):
     def file_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape if self.axes is None else tuple(shape[axis] for axis in self.axes)
 
-    def to_file(self, array: np.ndarray) -> np.ndarray:
+    def to_file(self, array: Any) -> Any:
         return array if self.axes is None else array.transpose(self.axes)
 
-    def from_file(self, array: np.ndarray) -> np.ndarray:
+    def from_file(self, array: Any) -> Any:
         return array if self.axes is None else array.transpose(np.argsort(self.axes))
 
 
-def key_map(model: Any) -> dict[TreePath, Entry]:
+def key_map(model: Any, adapters: bool = False) -> dict[TreePath, Entry]:
     """Hugging Face's key for each weight. The layer that holds a weight says how it is stored."""
     entries = {}
-    for path in tree.find(model, tree.WEIGHTS):
+    for path, variable in tree.find(model, tree.WEIGHTS).items():
+        if isinstance(variable, tree.ADAPTER) and not adapters:
+            continue
         layer, name = tree.at(model, path[:-1]), str(path[-1])
         forms = layer.file_forms() if hasattr(layer, "file_forms") else _FLAX_FORMS.get(type(layer), {})
         form = forms.get(name, FileForm(name))
@@ -69,6 +73,13 @@ def native_key_map(model: Any) -> dict[TreePath, Entry]:
         path: Entry(join((*path[:-1], "kernel") if isinstance(tree.at(model, path[:-1]), RMSNorm) else path, "."))
         for path in tree.find(model, tree.WEIGHTS)
     }
+
+
+def locate(entry: Entry, keys: Container[str], base_model_prefix: str) -> Entry | None:
+    """The entry as this checkpoint spells it: those with and without a head differ by a prefix."""
+    prefix = f"{base_model_prefix}."
+    spellings = (entry.key, entry.key.removeprefix(prefix), prefix + entry.key)
+    return next((entry._replace(key=key) for key in spellings if key in keys), None)
 
 
 def tied_entry(duplicate: TreePath, native: bool) -> Entry:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, native_key_map, tied_entry
+from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, locate, native_key_map, tied_entry
 from easydel.checkpoints.weight_files import Weights
+from easydel.formats.quantized import Format, QuantizedArray
 from easydel.utils import tree
 from easydel.utils.dtypes import is_float
 from easydel.utils.errors import CheckpointError, warn
@@ -59,16 +59,27 @@ class Reader:
             skipped=self._skip([key for key in self._tensors if key not in used]),
         )
 
-    def __iter__(self) -> Iterator[tuple[TreePath, Callable[[], np.ndarray]]]:
-        """Each path with a function that reads it. The largest come first, while there is most room to stage them."""
-        for path in sorted(self.entries, key=lambda path: -self._targets[path].size):
-            yield path, lambda path=path: self._cast(path, self._read(self.entries[path]))  # type: ignore[misc]
+    @property
+    def paths(self) -> list[TreePath]:
+        """The largest come first, while there is most room to stage them."""
+        return sorted(self.entries, key=lambda path: -self._targets[path].size)
+
+    @property
+    def formats(self) -> dict[TreePath, Format]:
+        """Of the weights that are stored quantized."""
+        return {path: format for path, entry in self.entries.items() if (format := self._tensors[entry.key].format)}
+
+    def read(self, path: TreePath) -> Any:
+        """One weight on the host, in our axis order and the model's dtype."""
+        value, key = self._read(self.entries[path]), self.entries[path].key
+        if isinstance(value, QuantizedArray):
+            return value
+        if not is_float(value.dtype):
+            raise CheckpointError(f"{key} in {self._origin} holds {value.dtype}, where real numbers are needed.")
+        return cast(value, self._model.param_dtype, key)
 
     def _locate(self, entry: Entry) -> Entry | None:
-        """Checkpoints with and without a head differ by a prefix."""
-        prefix = f"{self._model.base_model_prefix}."
-        keys = (entry.key, entry.key.removeprefix(prefix), prefix + entry.key)
-        return next((entry._replace(key=key) for key in keys if key in self._tensors), None)
+        return locate(entry, self._tensors, self._model.base_model_prefix)
 
     def _match_tied(self, native: bool) -> set[str]:
         """The keys that only repeat another. A tied weight may be stored under either name, or both."""
@@ -110,14 +121,8 @@ class Reader:
             )
         return dict.fromkeys(keys, "not needed") | dict.fromkeys(unknown, "unknown")
 
-    def _read(self, entry: Entry) -> np.ndarray:
+    def _read(self, entry: Entry) -> Any:
         return entry.from_file(self._tensors[entry.key].read())
-
-    def _cast(self, path: TreePath, array: np.ndarray) -> np.ndarray:
-        dtype, key = self._targets[path].dtype, self.entries[path].key
-        if is_float(dtype) and not is_float(array.dtype):
-            raise CheckpointError(f"{key} in {self._origin} holds {array.dtype}, where real numbers are needed.")
-        return cast(array, dtype, key)
 
 
 def cast(array: Any, dtype: Any, name: str) -> Any:

@@ -29,13 +29,15 @@ class Source:
 
     @classmethod
     def open(cls, name_or_path: StrPath, **hub: Any) -> "Source":
+        for option in hub.keys() - set(HUB_OPTIONS):
+            raise TypeError(f"{option!r} is not one of the Hub's options: {', '.join(HUB_OPTIONS)}.")
         name, path = str(name_or_path), Path(name_or_path).expanduser()
         if path.is_dir():
             if hub.get("revision") not in (None, "main"):
                 raise CheckpointError(f"revision={hub['revision']!r} is for Hub repositories, but {name} is a folder.")
             folder = path.resolve() / (hub.get("subfolder") or "")
             finish_save(folder)
-            return cls(name, folder)
+            return cls(name, folder, hub)
         if path.exists():
             raise CheckpointError(f"{name} is a file. Give the folder that holds it: {path.parent}")
         if not isinstance(name_or_path, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

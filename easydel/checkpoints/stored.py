@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors ask
 import numpy as np
 import safetensors
 
+from easydel.formats.quantized import Format
 from easydel.utils.dtypes import to_numpy
 from easydel.utils.errors import CheckpointError
 
@@ -17,7 +18,8 @@ from easydel.utils.errors import CheckpointError
 @dataclasses.dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+    read: Callable[[], Any]
+    format: Format | None = None  # if it reads as a QuantizedArray
 
     @classmethod
     def of(cls, array: Any) -> "Stored":

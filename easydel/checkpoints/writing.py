@@ -1,5 +1,6 @@
 """Writing a model as transformers reads it: to a folder, to the Hub, or to a torch module."""
 
+import fnmatch
 import re
 import shutil
 import tempfile
@@ -13,10 +14,9 @@ import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
-from easydel.checkpoints.key_map import key_map
+from easydel.checkpoints.peft_format import ADAPTER_CONFIG, ADAPTER_PICKLE, ADAPTER_WEIGHTS
 from easydel.checkpoints.source import Source
-from easydel.checkpoints.weight_files import INDEX, SAFETENSORS
-from easydel.sharding.placement import to_host
+from easydel.checkpoints.weight_files import EASYDEL, INDEX, SAFETENSORS, TORCH
 from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import StrPath, atomic_files, read_json, write_json
@@ -43,19 +43,23 @@ _TOKENIZER_FILES = (
     "vocab.txt",
 )
 # Left beside a new save, these could be read in its place.
-_OLD_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "easydel-model.parameters", GENERATION_CONFIG)
-_OLD_FILE_NAMES = (
-    r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|easydel-model\.parameters|generation_config\.json"
+_OLD_FILES = (
+    *(f"{name}{suffix}" for name in (SAFETENSORS, TORCH) for suffix in ("", INDEX)),
+    "model-*-of-*.safetensors",
+    "pytorch_model-*-of-*.bin",
+    EASYDEL,
+    GENERATION_CONFIG,
+    ADAPTER_CONFIG,
+    ADAPTER_PICKLE,
+    ADAPTER_WEIGHTS,
 )
 
 
-def state_dict(model: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """Each weight on the host, under Hugging Face's key and in its axis order."""
-    values = tree.values(model)
-    for path, entry in key_map(model).items():
-        # safetensors writes an array's memory as it lies, which would scramble a transposed view.
-        yield entry.key, np.asarray(entry.to_file(to_host(values[path])), order="C")
+def _write_safetensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors makes a file that only its owner can read
 
 
 def write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], max_shard_size: int | str) -> None:
@@ -66,7 +70,7 @@ def write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], max_s
     total = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(pending, folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        _write_safetensors(pending, folder / f"{len(shards)}.part")
         shards.append(list(pending))
         pending.clear()
 
@@ -81,7 +85,6 @@ def write_tensors(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], max_s
     for index, keys in enumerate(shards):
         name = SAFETENSORS if len(shards) == 1 else f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"{index}.part").rename(folder / name)
-        shutil.copymode(folder / CONFIG, folder / name)  # safetensors makes a file that only its owner can read
         weight_map |= dict.fromkeys(keys, name)
     if len(shards) > 1:
         write_json(folder / (SAFETENSORS + INDEX), {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -100,6 +103,7 @@ def save_folder(
     tensors: Iterator[tuple[str, np.ndarray]],
     tokenizer: Any,
     max_shard_size: int | str = MAX_SHARD_SIZE,
+    adapter: tuple[Mapping[str, Any], dict[str, np.ndarray]] | None = None,
 ) -> None:
     """Save JSON documents, tensors and a tokenizer (an object, or the `Source` to copy its files from) at once."""
     if jax.process_index() > 0:
@@ -109,17 +113,35 @@ def save_folder(
         copies = {}
         if isinstance(tokenizer, Source) and not _has_tokenizer(Path(directory).expanduser(), documents[CONFIG]):
             copies = _find_tokenizer(tokenizer)
-        outdated = [_OLD_FILE_NAMES, *map(re.escape, _TOKENIZER_FILES if copies else ())]
+        outdated = [*map(fnmatch.translate, _OLD_FILES), *map(re.escape, _TOKENIZER_FILES if copies else ())]
         with atomic_files(directory, replaces="|".join(outdated)) as staging:
             for name, content in documents.items():
                 write_json(staging / name, content)
             write_tensors(staging, tensors, max_shard_size)
+            if adapter:
+                _write_adapter(staging, *adapter)
             for name, path in copies.items():
                 shutil.copyfile(path, staging / name)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(staging)
+    _wait_for_first_host()
+
+
+def save_adapter_folder(directory: StrPath, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    if jax.process_index() == 0:
+        with atomic_files(directory, replaces=re.escape(ADAPTER_PICKLE)) as staging:
+            _write_adapter(staging, config, tensors)
+    _wait_for_first_host()
+
+
+def _write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    write_json(folder / ADAPTER_CONFIG, config)
+    _write_safetensors(tensors, folder / ADAPTER_WEIGHTS)
+
+
+def _wait_for_first_host() -> None:
     if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("save_folder")
+        multihost_utils.sync_global_devices("save")
 
 
 def _has_tokenizer(folder: Path, config: Mapping[str, Any]) -> bool:

@@ -47,6 +47,7 @@ _FILE_KEYS = (
     "transformers_version",
     "_name_or_path",
     "auto_map",
+    "quantization_config",
 )
 _SCALARS: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, bool: bool, str: str, type(None): type(None)}
 
@@ -65,7 +66,7 @@ class EasyDeLBaseConfig(_FrozenDataclass):
     model_type: ClassVar[str] = ""
     aliases: ClassVar[Mapping[str, str]] = {}  # transformers' common names for this family's own
     # Keys that would change the maths and are not built, each with the value at which it does nothing.
-    refused: ClassVar[Mapping[str, Any]] = {"quantization_config": None, "bits": None, "pruned_heads": {}}
+    refused: ClassVar[Mapping[str, Any]] = {"bits": None, "pruned_heads": {}}
 
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02

@@ -1,10 +1,11 @@
 """The base of every model. Each member is a few lines that call the package which owns the job."""
 
+import builtins
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +13,34 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from easydel.checkpoints import writing
+from easydel.checkpoints import peft_format, writing
 from easydel.checkpoints.reading import LoadReport, Reader
 from easydel.checkpoints.source import Source
 from easydel.checkpoints.stored import Stored
 from easydel.checkpoints.weight_files import Weights
 from easydel.generation.options import GenerationConfig
-from easydel.infra import parameters, placing, summary
+from easydel.infra import exporting, parameters, placing, summary
 from easydel.infra.base_config import RUN_SETTINGS, EasyDeLBaseConfig
 from easydel.infra.loss_utils import LossConfig, LossMetrics
 from easydel.layers.init import Init, ShapesOnly
 from easydel.layers.inputs import as_array
+from easydel.layers.selection import LayerPattern
+from easydel.lora import attach, fold
+from easydel.quantization import apply as quantization
+from easydel.quantization.selection import Recipe, choose_formats
 from easydel.sharding.activations import ActivationSharding, mesh_of, no_ambient_mesh
 from easydel.sharding.placement import PlaceFns
 from easydel.utils import tree
 from easydel.utils.dtypes import float_dtype, float_precision
-from easydel.utils.enums import TaskType
+from easydel.utils.enums import EasyDeLQuantizationMethods, TaskType
 from easydel.utils.errors import UnsupportedError
 from easydel.utils.files import StrPath
 from easydel.utils.frozen import Untracked
 from easydel.utils.paths import TreePath, nest
 from easydel.utils.text import did_you_mean
+
+if TYPE_CHECKING:
+    from easydel.infra.base_state import EasyDeLState
 
 _MESH_SETTINGS = {"sharding_axis_dims", "sharding_dcn_axis_dims", "sharding_axis_names", "backend"}
 
@@ -51,6 +59,8 @@ class EasyDeLBaseModule(nnx.Module):
     model_task: ClassVar[TaskType] = TaskType.BASE_MODULE
     base_model_prefix: ClassVar[str] = "model"
     ignored_keys: ClassVar[tuple[str, ...]] = ()
+    heads_and_routers: ClassVar[tuple[str, ...]] = (r"^lm_head$",)  # regexes; quantization and LoRA spare these
+    can_generate: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -248,6 +258,107 @@ class EasyDeLBaseModule(nnx.Module):
     def fully_gather(self) -> Self:
         return placing.move(self, None, None, None, False, nnx.Variable, False)
 
+    # Quantization and LoRA
+
+    @no_ambient_mesh()
+    def quantize(
+        self,
+        method: EasyDeLQuantizationMethods | str | None = EasyDeLQuantizationMethods.A8BIT,
+        block_size: int = 128,
+        quantization_pattern: LayerPattern | None = None,
+        quantize_tensors: bool = True,
+        verbose: bool | None = None,
+        *,
+        recipe: Recipe | None = None,
+        calibration: Mapping[str, Any] | None = None,
+        donate: bool = False,
+    ) -> Self:
+        """Store weights as int8 or NF4: by default, every linear layer but output heads and routers.
+
+        `recipe` maps paths or regexes to a method, a `(method, block_size)` or None, and overrides `method` there.
+        `calibration`, a batch such as `{"input_ids": ids}`, rounds so as to keep each layer's output on it.
+        """
+        formats = choose_formats(self, method, block_size, quantization_pattern, quantize_tensors, recipe)
+        verbose = calibration is not None if verbose is None else verbose
+        return quantization.quantize(self, formats, calibration, verbose, donate)
+
+    @no_ambient_mesh()
+    def dequantize(self) -> Self:
+        """Plain weights again, with the rounded values."""
+        return quantization.dequantize(self, self.param_dtype)
+
+    @no_ambient_mesh()
+    def apply_lora_to_layers(
+        self,
+        lora_rank: int,
+        lora_pattern: LayerPattern | None = None,
+        verbose: bool = False,
+        rngs: nnx.Rngs | None = None,
+        *,
+        lora_alpha: builtins.float | None = None,
+        lora_dropout: builtins.float = 0.0,
+        rank_pattern: Mapping[Any, int] | None = None,
+        use_rslora: bool = False,
+        modules_to_save: Sequence[str] | None = None,
+    ) -> Self:
+        """Freeze the weights and add float32 adapters: by default, to every linear layer but heads and routers."""
+        model = attach.apply_lora(
+            self,
+            lora_rank,
+            lora_pattern,
+            alpha=lora_alpha,
+            dropout=lora_dropout,
+            rank_pattern=rank_pattern,
+            use_rslora=use_rslora,
+            modules_to_save=modules_to_save,
+            rngs=rngs,
+        )
+        if verbose:
+            print(attach.describe_adapters(model))
+        return model
+
+    def split_lora_params(self) -> dict[Any, Any]:
+        """What LoRA trains, as nested dicts: the adapters, and any `modules_to_save`."""
+        attach.adapters_of(self, "split_lora_params")
+        return nest(tree.values(self, tree.TRAINED))
+
+    @no_ambient_mesh()
+    def merge_lora_params(self, pytree: Mapping[Any, Any]) -> Self:
+        """The model with these adapter values. Nothing is folded."""
+        attach.adapters_of(self, "merge_lora_params")
+        return parameters.merge_adapters(self, pytree)
+
+    @no_ambient_mesh()
+    def unwrap_lora_to_layers(self, verbose: bool = False) -> Self:
+        """Fold the adapters into their kernels, and remove them. A quantized kernel comes out plain."""
+        layers = attach.adapters_of(self, "unwrap_lora_to_layers")
+        if verbose:
+            print(f"Folding {len(layers)} adapters into their kernels")
+        return fold.fold(self)
+
+    def remove_lora(self) -> Self:
+        """Drop the adapters, if there are any, without folding them."""
+        return fold.remove(self)
+
+    @no_ambient_mesh()
+    def resize_lora(self, rank_pattern: Mapping[Any, int] | int) -> Self:
+        """Lower adapters' ranks (by path or regex), keeping each update's largest singular directions."""
+        return fold.resize(self, rank_pattern)
+
+    def save_adapter(self, save_directory: StrPath) -> None:
+        """Write the adapters as PEFT reads them."""
+        exporting.save_adapter(self, save_directory)
+
+    @no_ambient_mesh()
+    def load_adapter(self, name_or_dir: StrPath, **hub_options: Any) -> Self:
+        """The model with a PEFT LoRA adapter, from the Hub or a folder."""
+        return peft_format.load_adapter(self, Source.open(name_or_dir, **hub_options))
+
+    @no_ambient_mesh()
+    def untie(self) -> Self:
+        """The model with an output head of its own, which starts as a copy of the table that it was tied to."""
+        return parameters.untie(self)
+
     # Running it
 
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
@@ -306,15 +417,19 @@ class EasyDeLBaseModule(nnx.Module):
     def _transform(self, state_dict: Mapping[str, Any], shard: bool) -> dict[Any, Any]:
         weights = Weights({key: Stored.of(tensor) for key, tensor in state_dict.items()})
         placer = placing.placer_for(self, shard=shard)
+        reader = Reader(self, weights, "the state dict")
         # JAX may adopt a NumPy array's memory, which here is torch's to change.
-        return nest({path: placer(path, np.array(read())) for path, read in Reader(self, weights, "the state dict")})
+        return nest({path: placer(path, np.array(reader.read(path))) for path in reader.paths})
 
+    @no_ambient_mesh()
     def save_pretrained(
         self, save_directory: StrPath, *, tokenizer: Any = None, max_shard_size: int | str = writing.MAX_SHARD_SIZE
     ) -> None:
-        """Write a folder that transformers loads, with `tokenizer` or else the one that the model came with."""
-        tokenizer = self.origin.value.source if tokenizer is None else tokenizer
-        writing.save_folder(save_directory, self._documents(), writing.state_dict(self), tokenizer, max_shard_size)
+        """Write Hugging Face's files, with `tokenizer` or else the one that the model came with.
+
+        Adapters are written beside the base, as PEFT's files. Only this library reads quantized weights.
+        """
+        exporting.save_model(self, save_directory, tokenizer, max_shard_size)
 
     def push_to_hub(
         self,
@@ -329,15 +444,13 @@ class EasyDeLBaseModule(nnx.Module):
         save = functools.partial(self.save_pretrained, **save_options)
         return writing.upload(save, repo_id, private, token, commit_message=commit_message)
 
+    @no_ambient_mesh()
     def to_torch(self, **kwargs: Any) -> Any:
-        """The same model in transformers. `kwargs` go to its `from_pretrained`."""
-        return writing.to_torch(self._documents(), writing.state_dict(self), **kwargs)
+        """The same model in transformers, dequantized and with adapters folded. `kwargs` go to `from_pretrained`."""
+        return exporting.to_torch(self, **kwargs)
 
-    def _documents(self) -> dict[str, dict[str, Any]]:
-        placing.check_has_weights(self)
-        dtype = self.param_dtype.name
-        config = self.config.to_dict() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
-        generates = type(self).generate is not EasyDeLBaseModule.generate
-        return {writing.CONFIG: config} | (
-            {writing.GENERATION_CONFIG: self.generation_config.to_dict()} if generates else {}
-        )
+    def to_state(self) -> "EasyDeLState":
+        """The model as a training state, at step 0 and with no optimizer yet."""
+        from easydel.infra.base_state import EasyDeLState
+
+        return EasyDeLState.create(model=self)

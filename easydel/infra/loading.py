@@ -1,26 +1,31 @@
 """Loading: build the model without weights, plan its layout, then stream each tensor into its place."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from tqdm.auto import tqdm
 
+from easydel.checkpoints.peft_format import ADAPTER_CONFIG, load_adapter, read_adapter_config
+from easydel.checkpoints.quantized_files import unpacker
 from easydel.checkpoints.reading import Reader, TiedWeightsDiffer
 from easydel.checkpoints.source import Source, Unreachable
 from easydel.checkpoints.weight_files import open_weights
 from easydel.checkpoints.writing import CONFIG, GENERATION_CONFIG
+from easydel.formats.quantized import Format, QuantizedArray
 from easydel.generation.options import GenerationConfig
 from easydel.infra import placing
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import EasyDeLBaseModule, Origin
 from easydel.infra.factory import config_class
+from easydel.quantization.apply import quantize_weight, with_formats
 from easydel.sharding.activations import no_ambient_mesh
-from easydel.sharding.placement import PlaceFns
+from easydel.sharding.placement import PlaceFns, place
 from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import read_json
 from easydel.utils.frozen import Untracked
+from easydel.utils.paths import TreePath
 
 
 def config_from_dict(document: Mapping[str, Any]) -> EasyDeLBaseConfig:
@@ -30,7 +35,29 @@ def config_from_dict(document: Mapping[str, Any]) -> EasyDeLBaseConfig:
 
 
 def read_config(source: Source) -> EasyDeLBaseConfig:
-    return config_from_dict(read_json(source.require(CONFIG, "Every Hugging Face model has one.")))
+    return config_from_dict(_config_document(_base_of(source)))
+
+
+def _config_document(source: Source) -> dict[str, Any]:
+    return read_json(source.require(CONFIG, "Every Hugging Face model has one."))
+
+
+def _has_adapter(source: Source) -> bool:
+    try:
+        return source.find(ADAPTER_CONFIG) is not None
+    except Unreachable:
+        return False
+
+
+def _base_of(source: Source) -> Source:
+    """The source itself, or if it holds only an adapter, the model that the adapter names."""
+    if source.find(CONFIG) or not _has_adapter(source):
+        return source
+    adapter = read_adapter_config(source)
+    if not adapter.get("base_model_name_or_path"):
+        raise CheckpointError(f"{source.name} is an adapter that names no base. Load the base, then call load_adapter.")
+    hub = {name: value for name, value in source.hub.items() if name not in ("revision", "subfolder")}
+    return Source.open(adapter["base_model_name_or_path"], **hub, revision=adapter.get("revision"))
 
 
 @no_ambient_mesh()
@@ -38,6 +65,7 @@ def load_weights(
     model: EasyDeLBaseModule,
     source: Source,
     *,
+    choose_formats: Callable[[Any], Mapping[TreePath, Format]],
     shard: bool,
     device: Any,
     shard_fns: PlaceFns | None,
@@ -45,33 +73,40 @@ def load_weights(
     safe: bool,
     verbose: bool,
 ) -> Any:
-    """Fill a `lazy_init` model."""
-    # Planned first, so that a bad mesh or rule fails before a long download.
-    placer = placing.placer_for(model, shard_fns, shard=shard, whole=device)
-    weights = open_weights(source, from_torch, safe)
+    """Fill a `lazy_init` model, quantizing the weights that `choose_formats` picks as they arrive."""
+    base = _base_of(source)
+    # A bad mesh, pattern or format should fail before a long download.
+    if shard:
+        placing.layout_of(model, model.mesh.shape)
+    formats = choose_formats(model)
+    unpack = unpacker(_config_document(base).get("quantization_config"), base.name)
+
+    weights = open_weights(base, from_torch, safe)
+    weights = weights._replace(tensors=unpack(weights.tensors))
     try:
-        reader = Reader(model, weights, source.name)
+        reader = Reader(model, weights, base.name)
     except TiedWeightsDiffer as error:
-        if not model.config.tie_word_embeddings:
-            raise
         warn(f"{error} Both were loaded, as transformers does.")
-        untied = model.config.replace(tie_word_embeddings=False)
-        model = model.lazy_init(untied, model.dtype, model.param_dtype, model.precision)
-        placer = placing.placer_for(model, shard_fns, shard=shard, whole=device)
-        reader = Reader(model, weights, source.name)
+        model = model.untie()
+        reader, formats = Reader(model, weights, base.name), choose_formats(model)
+    model = with_formats(with_formats(model, reader.formats), formats)
+    placer = placing.placer_for(model, shard_fns, shard=shard, whole=device)
 
     values, targets = {}, model.parameters
     total = tree.nbytes(list(targets.values()))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=not verbose) as bar:
-        for path, read in reader:
+        for path in reader.paths:
+            value = reader.read(path)
+            if path in formats and not isinstance(value, QuantizedArray):
+                value = quantize_weight(path, place(value, placer.whole), formats[path])
             # Transfers are asynchronous; waiting keeps one tensor on the host at a time.
-            values[path] = jax.block_until_ready(placer(path, read()))
-            bar.update(tree.nbytes(targets[path]))
+            values[path] = value = jax.block_until_ready(placer(path, value))
+            bar.update(tree.nbytes(value))
 
     model = tree.with_values(model, values)
-    model.origin = Untracked(Origin(source, reader.report))
-    model.generation_config = _read_generation_config(source) or model.generation_config
-    return model
+    model.origin = Untracked(Origin(base, reader.report))
+    model.generation_config = _read_generation_config(base) or model.generation_config
+    return load_adapter(model, source, safe) if _has_adapter(source) else model
 
 
 def _read_generation_config(source: Source) -> GenerationConfig | None:

@@ -19,7 +19,7 @@ PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "r
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LossConfig:
-    """`reduction` is `"mean"` (also None), `"sum"` or `"none"`. `z_loss` weighs the squared log-sum-exp of the logits."""
+    """`reduction` is "mean" (also None), "sum" or "none". `z_loss` weighs the logits' squared log-sum-exp."""
 
     ignore_index: int = -100
     label_smoothing: float = 0.0

@@ -6,9 +6,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
 from easydel.checkpoints.reading import cast
-from easydel.sharding.placement import place, to_host
+from easydel.formats.quantized import QuantizedArray
+from easydel.layers.linear import Embed, Linear
+from easydel.quantization.apply import input_axis, quantize_weight
+from easydel.sharding.layout import resolve_variable
+from easydel.sharding.placement import place, succeed, to_host
 from easydel.utils import tree
 from easydel.utils.dtypes import is_float, to_numpy
 from easydel.utils.paths import TreePath, flatten, join
@@ -36,7 +41,7 @@ def merge(model: M, params: Mapping[Any, Any], tied: Mapping[TreePath, TreePath]
     unfilled = [join(path) for path, value in old.items() if path not in new and tree.is_abstract(value)]
     if unfilled and not tree.is_abstract(list(new.values())):
         raise ValueError(f"The model has no weights yet, and these were not given: {some(unfilled)}.")
-    return tree.with_values(model, {path: _conform(path, value, old[path]) for path, value in new.items()})
+    return tree.replace(model, {path: _conform(model, path, value) for path, value in new.items()})
 
 
 def _drop_duplicate(new: dict[TreePath, Any], duplicate: TreePath, stored: TreePath) -> None:
@@ -51,17 +56,23 @@ def _drop_duplicate(new: dict[TreePath, Any], duplicate: TreePath, stored: TreeP
         )
 
 
-def _conform(path: TreePath, value: Any, old: Any) -> Any:
-    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        value = to_numpy(value)
+def _conform(model: Any, path: TreePath, value: Any) -> nnx.Variable:
+    variable = tree.at(model, path)
+    old = tree.value_of(variable)
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct | QuantizedArray):
+        value = np.array(to_numpy(value))  # JAX may adopt an array's memory, and the caller may still change this one
     if value.shape != old.shape:
         raise ValueError(f"{join(path)} has the shape {old.shape}, but the value given has {value.shape}.")
+    if isinstance(old, QuantizedArray) and not isinstance(value, QuantizedArray):
+        value = quantize_weight(path, value, old.format)
+    if isinstance(value, QuantizedArray):
+        if not isinstance(tree.at(model, path[:-1]), Linear | Embed) or value.axis != input_axis(path) % value.ndim:
+            raise ValueError(f"{join(path)} must be a kernel or a table, quantized along its input dimension.")
+        return succeed(model, path, tree.Frozen, value)
     value, sharding = _cast(path, value, old.dtype), tree.sharding_of(old)
-    if isinstance(value, jax.core.Tracer):
-        return value
-    if sharding is None:
-        return jax.device_put(value) if isinstance(value, np.ndarray) else value
-    return place(value, sharding)
+    if sharding is not None and not isinstance(value, jax.core.Tracer):
+        value = place(value, sharding)
+    return tree.retype(variable, type(variable), jax.device_put(value) if isinstance(value, np.ndarray) else value)
 
 
 def _cast(path: TreePath, value: Any, dtype: Any) -> Any:
@@ -80,4 +91,32 @@ def with_dtypes(model: M, **dtypes: Any) -> M:
     for module in tree.find(model, nnx.Module).values():
         for name in dtypes.keys() & vars(module).keys():
             setattr(module, name, dtypes[name])
+    return model
+
+
+def merge_adapters(model: M, params: Mapping[Any, Any]) -> M:
+    trained = tree.find(model, tree.TRAINED)
+    for path in flat_values(params).keys() - trained.keys():
+        raise ValueError(
+            f"{join(path)} is not part of this model's adapters.{did_you_mean(join(path), map(join, trained))}"
+        )
+    return merge(model, params, {})
+
+
+def untie(model: Any) -> Any:
+    """Give each head that is tied to a table a kernel of its own, laid out by the resolver."""
+    heads = {head: table for head, table in model.tied_weights.items() if head[-1] == "kernel"}
+    model = tree.clone(model)
+    for part in tree.find(model, nnx.Module).values():
+        if heads and hasattr(part, "tied_weights"):
+            part.config = part.config.replace(tie_word_embeddings=False)
+    for head, table in heads.items():
+        variable = tree.at(model, table)
+        value, where = tree.value_of(variable), tree.sharding_of(variable)
+        transposed = jax.eval_shape(lambda x: x.T, value) if tree.is_abstract(value) else value.T
+        kernel = type(variable)(transposed, dims=tree.metadata_of(variable, "dims")[::-1])
+        if isinstance(where, NamedSharding):
+            spec = resolve_variable(head, kernel, where.mesh.shape, model.config.partition_rules).spec
+            kernel = tree.retype(kernel, type(kernel), place(transposed, NamedSharding(where.mesh, spec)))
+        setattr(tree.at(model, head[:-2]), head[-2], nnx.data(Linear.around(kernel, None, model.precision, False)))
     return model

@@ -6,6 +6,8 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
+from easydel.formats.quantized import QuantizedArray
+from easydel.lora.attach import adapters_of, describe_adapters
 from easydel.sharding.rules import format_spec
 from easydel.utils import tree
 from easydel.utils.paths import fold
@@ -35,7 +37,11 @@ def whereabouts(model: Any) -> str:
 
 
 def as_text(model: Any) -> str:
-    return f"{type(model).__name__}(\n  {headline(model)}\n  {whereabouts(model)}\n)"
+    return "\n  ".join([f"{type(model).__name__}(", *_lines(model)]) + "\n)"
+
+
+def _lines(model: Any) -> list[str]:
+    return [headline(model), whereabouts(model), *([describe_adapters(model)] if adapters_of(model) else [])]
 
 
 def as_html(model: Any) -> str:
@@ -51,14 +57,14 @@ def as_html(model: Any) -> str:
 
     body = "".join(row("td", *cells, count) for cells, count in rows.items())
     return (
-        f"<div><b>{html.escape(type(model).__name__)}</b>: {html.escape(headline(model))}<br>"
-        f"{html.escape(whereabouts(model))}<details><summary>{rows.total()} tensors</summary><table>"
+        f"<div><b>{html.escape(type(model).__name__)}</b>: {'<br>'.join(map(html.escape, _lines(model)))}"
+        f"<details><summary>{rows.total()} tensors</summary><table>"
         f"{row('th', 'path', 'shape', 'stored as', 'spec', 'count')}{body}</table></details></div>"
     )
 
 
 def _storage(value: Any) -> str:
-    return str(value.dtype)
+    return str(value.format if isinstance(value, QuantizedArray) else value.dtype)
 
 
 def _spec(value: Any) -> str:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from easydel.layers.init import FileForm, Init
+from easydel.formats.quantized import QuantizedArray, product
+from easydel.layers.init import FileForm, Init, ShapesOnly
 from easydel.sharding.axes import Dim
 from easydel.utils.tree import value_of
 
@@ -17,22 +18,35 @@ class Linear(nnx.Module):
     Checkpoints store (out, in), except for GPT-2's Conv1D: `fan_in_fan_out` marks that, under PEFT's name for it.
     """
 
+    weight_name = "kernel"
+
     def __init__(self, inputs: Dim, outputs: Dim, init: Init, *, bias: bool, fan_in_fan_out: bool = False) -> None:
-        self.kernel: nnx.Variable = init.normal(inputs, outputs)
-        self.bias: nnx.Variable | None = init.constant(0.0, outputs) if bias else None
-        self.precision = init.precision
-        self.fan_in_fan_out = fan_in_fan_out
+        self.hold(
+            init.normal(inputs, outputs), init.constant(0.0, outputs) if bias else None, init.precision, fan_in_fan_out
+        )
+
+    def hold(self, kernel: nnx.Variable, bias: nnx.Variable | None, precision: Any, fan_in_fan_out: bool) -> None:
+        self.kernel, self.bias, self.precision, self.fan_in_fan_out = kernel, bias, precision, fan_in_fan_out
+
+    @staticmethod
+    def around(kernel: nnx.Variable, bias: nnx.Variable | None, precision: Any, fan_in_fan_out: bool) -> "Linear":
+        """A plain layer for weights that exist already."""
+        layer = Linear(Dim(0), Dim(0), Init(ShapesOnly()), bias=bias is not None)
+        layer.hold(kernel, bias, precision, fan_in_fan_out)
+        return layer
 
     def file_forms(self) -> dict[str, FileForm]:
         return {"kernel": FileForm("weight", None if self.fan_in_fan_out else (1, 0))}
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.matmul(x, value_of(self.kernel).astype(x.dtype), precision=self.precision)
+        y = product("...I,IO->...O", x, value_of(self.kernel), self.precision)
         return y if self.bias is None else y + value_of(self.bias).astype(x.dtype)
 
 
 class Embed(nnx.Module):
     """A table of vectors. It also serves as a tied output head, through `attend`."""
+
+    weight_name = "embedding"
 
     def __init__(self, rows: Dim, width: Dim, init: Init) -> None:
         self.embedding: nnx.Variable = init.normal(rows, width)
@@ -43,9 +57,10 @@ class Embed(nnx.Module):
 
     def __call__(self, ids: jax.Array, dtype: Any) -> jax.Array:
         table = value_of(self.embedding)
-        rows = table.take(ids, axis=0, mode="clip").astype(dtype)
+        quantized = isinstance(table, QuantizedArray)
+        rows = table.rows(ids, dtype) if quantized else table.take(ids, axis=0, mode="clip").astype(dtype)
         # Compiled code can't raise, and JAX would clamp a bad id to a good row in silence.
         return jnp.where(((ids >= 0) & (ids < table.shape[0]))[..., None], rows, jnp.nan)
 
     def attend(self, x: jax.Array) -> jax.Array:
-        return jnp.einsum("...D,VD->...V", x, value_of(self.embedding).astype(x.dtype), precision=self.precision)
+        return product("...D,VD->...V", x, value_of(self.embedding), self.precision)

@@ -10,14 +10,15 @@ import numpy as np
 from easydel.generation.loop import Streamer, generate
 from easydel.generation.options import resolve_options
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.loss_utils import LossMetrics, causal_lm_loss
+from easydel.infra.chunked_loss import chunk_count, chunked_cross_entropy
+from easydel.infra.loss_utils import LossConfig, LossMetrics, causal_lm_loss, next_token_targets
 from easydel.infra.outputs import BaseModelOutput, CausalLMOutput
 from easydel.infra.placing import check_runnable
 from easydel.layers.cache import Cache
 from easydel.layers.context import Context
 from easydel.layers.init import Init
 from easydel.layers.linear import Embed, Linear
-from easydel.layers.pieces import piece
+from easydel.layers.pieces import Packed, piece
 from easydel.layers.stack import Block, subkey
 from easydel.modules.decoder_call import check_batch, run_decoder
 from easydel.sharding.activations import no_ambient_mesh
@@ -103,6 +104,7 @@ class CausalLM(EasyDeLBaseModule):
     """A decoder under a language-model head. A family names its `decoder_class`."""
 
     decoder_class: ClassVar[type[Decoder]]
+    can_generate = True
 
     def build(self, init: Init) -> None:
         config = self.config
@@ -174,6 +176,26 @@ class CausalLM(EasyDeLBaseModule):
             hidden_states=(*done.block_inputs, _final_norm(stack.shell, done.hidden)) if output_hidden_states else None,
         )
         return outputs if return_dict else outputs.to_tuple()
+
+    @no_ambient_mesh()
+    def chunked_loss(
+        self, *, labels: Any = None, loss_config: LossConfig | None = None, dropout_key: Any = None, **batch: Any
+    ) -> LossMetrics:
+        """The metrics of `compute_loss`, without ever holding the whole [B, T, V] logits."""
+        config, batch = loss_config or LossConfig(), self.prepare_inputs_for_call(**batch)
+        if config.reduction == "none" or config.problem_type is not None:
+            raise UnsupportedError("chunked_loss takes neither reduction='none' nor a problem_type. Use compute_loss.")
+        targets = next_token_targets(labels, batch, config, self.config.vocab_size)
+        stack, done = run_decoder(self, **batch, dropout_key=dropout_key)
+        unread = None if self.lm_head is None else jax.tree.leaves(self.get_input_embeddings())[0]
+        weights = [jax.lax.stop_gradient(array) if array is unread else array for array in stack.shell.arrays]
+
+        def head(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:
+            return _logits(Packed(weights, stack.shell.structure), hidden, keep=0, dropout_key=key)
+
+        chunks = chunk_count(*targets.shape, self.config.vocab_size, max(self.activation_sharding.mesh.size, 1))
+        head_key = subkey(dropout_key, len(self.blocks) + 1)
+        return chunked_cross_entropy(head, weights, done.hidden, targets, config, chunks, head_key)
 
     @no_ambient_mesh()
     def generate(

@@ -12,15 +12,30 @@ from jax.sharding import PartitionSpec
 
 from easydel.sharding.axes import PartitionAxis, as_names, axis_roles, mesh_axes
 from easydel.sharding.resolver import DEFAULT_RULE, Resolution, resolve, shard_shape
-from easydel.sharding.rules import Rules, idle_rules
+from easydel.sharding.rules import Rules, first_match, idle_rules
 from easydel.utils import tree
-from easydel.utils.paths import TreePath, fold, join
+from easydel.utils.paths import TreePath, fold, join, matches
+
+FOLLOWS_KERNEL = "follows the kernel"
 
 
 def resolve_variable(path: TreePath, variable: nnx.Variable, mesh: Mapping[str, int], rules: Rules = ()) -> Resolution:
     """Resolve a Variable by the logical axes that its layer declared and the blocks of its storage format."""
     value = tree.value_of(variable)
     return resolve(path, value.shape, mesh, tree.metadata_of(variable, "dims"), rules, getattr(value, "units", None))
+
+
+def resolve_follower(
+    path: TreePath, variable: nnx.Variable, kernel_spec: PartitionSpec, mesh: Mapping[str, int], rules: Rules = ()
+) -> Resolution:
+    """An adapter's factor is split as its kernel is, on the dimension that they share, unless a rule singles it out."""
+    shape, shared = tree.value_of(variable).shape, tree.metadata_of(variable, "follows")
+    own = tuple(rule for rule in rules if not matches(rule[0], (*path[:-1], "kernel")))
+    if first_match(own, path) is not None:
+        return resolve(path, shape, mesh, rules=own)
+    entries = (*kernel_spec, None, None)
+    spec = PartitionSpec(*(entries[index] if index == shared else None for index in range(len(shape))))
+    return dataclasses.replace(resolve(path, shape, mesh, rules=((".*", spec),)), rule=FOLLOWS_KERNEL)
 
 
 def part_specs(value: Any, spec: PartitionSpec) -> Any:
@@ -52,14 +67,22 @@ class Layout:
         partition_axis: PartitionAxis | None = None,
         kind: Any = tree.WEIGHTS,
     ) -> "Layout":
-        variables = tree.find(model, kind)
-        tensors = {path: resolve_variable(path, variable, mesh, rules) for path, variable in variables.items()}
+        tensors: dict[TreePath, Resolution] = {}
+        for path, variable in tree.find(model, kind).items():  # by name, so a kernel comes before its `lora_a`
+            if tree.metadata_of(variable, "follows") is None:
+                tensors[path] = resolve_variable(path, variable, mesh, rules)
+            else:
+                tensors[path] = resolve_follower(path, variable, tensors[*path[:-1], "kernel"].spec, mesh, rules)
         return cls(dict(mesh), rules, tensors, partition_axis or PartitionAxis())
 
     @functools.cached_property
     def mistakes(self) -> list[str]:
         """What the user asked for and did not get: idle rules, idle axes, rules that could not be obeyed."""
-        return [*idle_rules(self.rules, list(self.tensors)), *self._idle_axes(), *self._notes(by_default=False)]
+        return [
+            *idle_rules(self.rules, list(self.tensors), {tensor.rule for tensor in self.tensors.values()}),
+            *self._idle_axes(),
+            *self._notes(by_default=False),
+        ]
 
     @property
     def fallbacks(self) -> list[str]:
@@ -69,7 +92,7 @@ class Layout:
     def _notes(self, by_default: bool) -> list[str]:
         alike: dict[tuple[str, str], list[TreePath]] = {}
         for path, tensor in self.tensors.items():
-            if tensor.note and (tensor.rule == DEFAULT_RULE) == by_default:
+            if tensor.note and (tensor.rule in (DEFAULT_RULE, FOLLOWS_KERNEL)) == by_default:
                 alike.setdefault((fold(path), tensor.note), []).append(path)
         return [f"{join(paths[0]) if len(paths) == 1 else name}: {note}." for (name, note), paths in alike.items()]
 

@@ -6,10 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from easydel.sharding.layout import Layout, part_specs
+from easydel.sharding.axes import as_names
+from easydel.sharding.layout import Layout, part_specs, resolve_follower, resolve_variable
+from easydel.sharding.rules import Rules
 from easydel.utils import tree
 from easydel.utils.paths import TreePath, flatten, join
 from easydel.utils.text import did_you_mean
@@ -115,3 +118,36 @@ class Placer:
         if getattr(placed, "shape", None) != value.shape:
             raise ValueError(f"The function for {join(path)!r} must return the tensor, of shape {value.shape}.")
         return placed
+
+
+def succeed(model: Any, path: TreePath, kind: type[nnx.Variable], value: Any) -> nnx.Variable:
+    """A Variable to replace the one at `path`, on the same devices, though its value may be stored in another format.
+
+    It gets the layout that sharding afterwards would give, so quantizing and sharding commute.
+    """
+    old = tree.at(model, path)
+    new, current = tree.retype(old, kind, value), tree.sharding_of(tree.value_of(old))
+    if isinstance(current, NamedSharding):
+        mesh, rules = current.mesh, _rules_of(model)
+        planned = resolve_variable(path, old, mesh.shape, rules).spec
+        if _splits(planned, mesh.shape) != _splits(current.spec, mesh.shape):  # someone placed it by hand
+            rules = ((".*", current.spec),)
+        current = NamedSharding(mesh, resolve_variable(path, new, mesh.shape, rules).spec)
+    return new if current is None else tree.retype(old, kind, place(value, current))
+
+
+def place_beside_kernel(model: Any, path: TreePath, variable: nnx.Variable) -> nnx.Variable:
+    """Put an adapter's factor on its kernel's devices."""
+    value, where = tree.value_of(variable), tree.sharding_of(tree.at(model, (*path[:-1], "kernel")))
+    if isinstance(where, NamedSharding):
+        spec = resolve_follower(path, variable, where.spec, where.mesh.shape, _rules_of(model)).spec
+        where = NamedSharding(where.mesh, spec)
+    return variable if where is None else tree.retype(variable, type(variable), place(value, where))
+
+
+def _splits(spec: PartitionSpec, mesh: Mapping[str, int]) -> list[tuple[int, str]]:
+    return [(index, axis) for index, entry in enumerate(spec) for axis in as_names(entry) if mesh[axis] > 1]
+
+
+def _rules_of(model: Any) -> Rules:
+    return getattr(getattr(model, "config", None), "partition_rules", ())

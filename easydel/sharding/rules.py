@@ -1,6 +1,6 @@
 """Users' partition rules: ordered `(regex, PartitionSpec)` pairs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from jax.sharding import PartitionSpec
 
@@ -41,12 +41,13 @@ def first_match(rules: Rules, path: TreePath) -> int | None:
     return next((index for index, (pattern, _) in enumerate(rules) if matches(pattern, path)), None)
 
 
-def idle_rules(rules: Rules, paths: Sequence[TreePath]) -> list[str]:
+def idle_rules(rules: Rules, paths: Sequence[TreePath], used: Container[str]) -> list[str]:
     """A sentence for each rule that never wins, with the reason."""
     winners = {path: first_match(rules, path) for path in paths}
     sentences = []
     for index, (pattern, _) in enumerate(rules):
-        if index in winners.values():
+        repeated = any(pattern == other for other, _ in rules[:index])
+        if rule_name(pattern) in used and not repeated:
             continue
         name = rule_name(pattern)
         earlier = next((winners[path] for path in paths if matches(pattern, path)), None)

@@ -15,7 +15,9 @@ class Frozen(nnx.Variable):
     """A weight that is not trained: quantized, or the base under an adapter."""
 
 
-WEIGHTS = (nnx.Param, Frozen)
+TRAINED = nnx.Param
+ADAPTER = nnx.LoRAParam  # a kind of Param
+WEIGHTS = (TRAINED, Frozen)
 
 
 def value_of(variable: nnx.Variable) -> Any:

@@ -8,21 +8,12 @@ import easydel as ed
 from easydel.sharding.axes import DEFAULT_AXIS_NAMES, Dim, as_names
 from easydel.sharding.mesh import factorings
 from easydel.sharding.resolver import resolve
-from easydel.utils.paths import join
-from tiny import assert_close, load, on_mesh, token_ids
+from tiny import assert_close, assert_report_is_true, load, on_mesh, token_ids
 
 DIMS = st.one_of(
     st.builds(Dim, st.integers(1, 48), st.sampled_from([None, "embed", "vocab", "mlp"])),
     st.builds(Dim.of_heads, st.integers(1, 12), size=st.sampled_from([2, 8])),
 )
-
-
-def assert_report_is_true(model, report):
-    for row, (path, array) in zip(report.table.itertuples(), model.parameters.items(), strict=True):
-        assert (row.path, row.shape, row.spec) == (join(path), array.shape, array.sharding.spec)
-        assert {(s.data.shape, s.data.nbytes) for s in array.addressable_shards} == {
-            (row.shard_shape, row.bytes_per_device)
-        }
 
 
 @given(st.lists(DIMS, max_size=3), st.sampled_from(factorings(8, 4)), st.none() | st.permutations(["tp", "fsdp", None]))

@@ -1,5 +1,6 @@
 """Load any supported model by its Hub name or folder."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.factory import TaskType, module_class
 from easydel.infra.loading import config_from_dict, load_weights, read_config
+from easydel.quantization.selection import choose_formats
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis
 from easydel.sharding.devices import devices_of
 from easydel.sharding.placement import PlaceFns
@@ -102,10 +104,22 @@ class BaseAutoEasyModel:
         `shard_fns` is given. Otherwise they go whole to `device`, by default the first CPU.
 
         `kwargs` are the Hub's options (`revision`, `token`, `cache_dir`, `subfolder`, `local_files_only`,
-        `force_download`), `verbose` (show progress), `safe` (read safetensors only), and config overrides.
+        `force_download`), `verbose` (show progress), `safe` (read safetensors only), `bit_targeted_params` (names
+        in place of a pattern), `recipe` (as `quantize` takes it), and config overrides.
         """
         source = _open(pretrained_model_name_or_path, kwargs)
         verbose, safe = kwargs.pop("verbose", True), kwargs.pop("safe", False)
+        names = kwargs.pop("bit_targeted_params", None)
+        if names is not None and quantization_pattern is not None:
+            raise ValueError("Give either quantization_pattern or bit_targeted_params: both say what to quantize.")
+        formats = functools.partial(
+            choose_formats,
+            method=quantization_method,
+            block_size=quantization_block_size,
+            pattern=quantization_pattern if names is None else names,
+            tables=quantize_tensors,
+            recipe=kwargs.pop("recipe", None),
+        )
         if isinstance(partition_rules, Mapping):
             partition_rules, shard_fns = None, {**partition_rules, **(shard_fns or {})}
         run_settings = {
@@ -130,6 +144,7 @@ class BaseAutoEasyModel:
         return load_weights(
             model,
             source,
+            choose_formats=formats,
             shard=auto_shard_model,
             device=device,
             shard_fns=shard_fns,

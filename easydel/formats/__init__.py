@@ -1,0 +1,1 @@
+"""Storage formats for weights: int8 and NF4."""

@@ -1,0 +1,29 @@
+"""What quantization and LoRA have done to a model, as JSON, so that a saved state can be opened from shapes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from easydel.formats.quantized import Format
+from easydel.lora.attach import adapters_of, attach
+from easydel.lora.layer import Adapter
+from easydel.quantization.apply import formats_of, with_formats
+from easydel.utils import tree
+from easydel.utils.paths import as_path, join
+
+
+def describe(model: Any) -> dict[str, Any]:
+    adapters = adapters_of(model)
+    trained = tree.find(model, tree.TRAINED) if adapters else {}
+    return {
+        "quantized": {join(path): [f.method.value, f.block_size] for path, f in formats_of(model).items()},
+        "adapters": {join(path): dataclasses.asdict(layer.adapter) for path, layer in adapters.items()},
+        "trained_in_full": [join(path) for path in trained if path[:-1] not in adapters],
+    }
+
+
+def rebuild(model: Any, description: Mapping[str, Any]) -> Any:
+    """Do the same to a plain `lazy_init` model. Its adapters are float32."""
+    model = with_formats(model, {as_path(path): Format(*format) for path, format in description["quantized"].items()})
+    adapters = {as_path(path): Adapter(**settings) for path, settings in description["adapters"].items()}
+    return attach(model, adapters, map(as_path, description["trained_in_full"])) if adapters else model

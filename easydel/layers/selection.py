@@ -1,0 +1,75 @@
+"""Selecting layers by pattern, for quantization and for adapters."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from flax import nnx
+
+from easydel.layers.linear import Embed, Linear
+from easydel.utils import tree
+from easydel.utils.paths import Pattern, TreePath, as_path, join, matches
+from easydel.utils.text import did_you_mean, some
+
+LayerPattern = Pattern | Sequence[str]
+
+
+def as_regex(pattern: LayerPattern) -> Pattern:
+    """A regex as it is. A list holds whole names, such as `["q_proj", "mlp.up_proj"]`."""
+    if isinstance(pattern, str | re.Pattern):
+        return pattern
+    names = ("[/.]".join(re.escape(str(part)) for part in as_path(name)) for name in pattern)
+    return rf"(^|[/.])({'|'.join(names)})($|[/.])"
+
+
+def select_layers(
+    model: nnx.Module, pattern: LayerPattern | None, argument: str, *, tables: bool = False
+) -> dict[TreePath, Any]:
+    """The linear layers (and with `tables`, embeddings) in whose path, or whose weight's, the pattern is found.
+
+    No pattern selects every linear layer but the model's output heads and routers.
+    """
+    if pattern is None:
+        spared = getattr(model, "heads_and_routers", ())
+        layers = tree.find(model, Linear)
+        return {path: layer for path, layer in layers.items() if not any(matches(each, path) for each in spared)}
+    layers = tree.find(model, (Linear, Embed) if tables else Linear)
+    selected: dict[TreePath, Any] = {}
+    for each in [pattern] if isinstance(pattern, str | re.Pattern) else [[name] for name in pattern] or [["(none)"]]:
+        regex = as_regex(each)
+        hits = {path: layer for path, layer in layers.items() if _hits(regex, path, layer)}
+        if not hits:
+            raise ValueError(_no_match(model, each if regex is each else each[0], layers, argument))  # type: ignore[index]
+        selected |= hits
+    return {path: layer for path, layer in layers.items() if path in selected}
+
+
+def assign(choices: Mapping[Any, Any], layers: Mapping[TreePath, Any], argument: str) -> dict[TreePath, Any]:
+    """Each layer's value in `choices`, whose keys are paths or regexes. A path wins, then the first regex."""
+    paths = {join(path, separator): path for path in layers for separator in "/."}
+    paths |= {join((*path, layer.weight_name)): path for path, layer in layers.items()}
+    exact: dict[TreePath, Any] = {}
+    by_regex: dict[TreePath, Any] = {}
+    for key, value in choices.items():
+        key = join(key) if isinstance(key, tuple) else key
+        if key in paths:
+            exact[paths[key]] = value
+            continue
+        hits = [path for path, layer in layers.items() if _hits(key, path, layer)]
+        if not hits:
+            raise ValueError(_no_match(None, key, layers, argument))
+        by_regex = dict.fromkeys(hits, value) | by_regex
+    return by_regex | exact
+
+
+def _hits(regex: Pattern, path: TreePath, layer: Any) -> bool:
+    return matches(regex, path) or matches(regex, (*path, layer.weight_name))
+
+
+def _no_match(model: Any, pattern: Any, layers: Iterable[TreePath], argument: str) -> str:
+    text, names = getattr(pattern, "pattern", pattern), sorted({str(path[-1]) for path in layers if path})
+    message = f"{argument} '{text}' matches no layer.{did_you_mean(text, names)} It can match: {some(names, 12)}."
+    for duplicate, stored in getattr(model, "tied_weights", {}).items():
+        if matches(pattern, duplicate[:-1]):
+            message += f" {join(duplicate[:-1])} is tied to {join(stored[:-1])}; model.untie() makes it a layer."
+    return message

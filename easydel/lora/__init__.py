@@ -1,0 +1,1 @@
+"""Low-rank adapters: attach, split, fold, resize."""

@@ -1,0 +1,85 @@
+"""Taking adapters off, folding them in, and cutting their rank."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from easydel.formats.quantized import QuantizedArray, dense
+from easydel.layers.selection import assign
+from easydel.lora.attach import adapters_of, check_rank, with_adapters
+from easydel.lora.layer import LoraLinear
+from easydel.sharding.placement import succeed, to_host
+from easydel.utils import tree
+from easydel.utils.paths import join
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def remove(model: M) -> M:
+    """Drop the adapters. Every weight that isn't quantized trains again."""
+    model = tree.replace(model, {path: tree.clone(layer).plain() for path, layer in adapters_of(model).items()})
+    frozen = {path: (variable, tree.value_of(variable)) for path, variable in tree.find(model, tree.Frozen).items()}
+    thawed = {
+        path: tree.retype(v, nnx.Param, x) for path, (v, x) in frozen.items() if not isinstance(x, QuantizedArray)
+    }
+    return tree.replace(model, thawed)
+
+
+def fold(model: Any) -> Any:
+    """Add each update to its kernel. A quantized kernel comes out plain: rounding again would erase a small update."""
+    kernels = {}
+    for path, layer in adapters_of(model).items():
+        kernel, a, b = map(tree.value_of, (layer.kernel, layer.lora_a, layer.lora_b))
+        summed = kernel if tree.is_abstract(kernel) else _updated(kernel, a, b, layer.adapter.scale)
+        variable = succeed(model, (*path, "kernel"), tree.Frozen, dense(summed, model.param_dtype))
+        kernels[*path, "kernel"] = jax.block_until_ready(variable)
+    return remove(tree.replace(model, kernels))
+
+
+@jax.jit
+def _updated(kernel: Any, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    return dense(kernel, jnp.float32) + scale * jnp.matmul(
+        a, b, precision="highest", preferred_element_type=jnp.float32
+    )
+
+
+def decompose(layer: LoraLinear) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The SVD of the layer's update, scale included, from its factors: U [in, r], singular values [r], Vᵀ [r, out]."""
+    a, b = (to_host(tree.value_of(factor)).astype(np.float64) for factor in (layer.lora_a, layer.lora_b))
+    (left, a), (right, b) = np.linalg.qr(a), np.linalg.qr(b.T)
+    u, values, vt = np.linalg.svd(a @ b.T, full_matrices=False)
+    return left @ u, values * layer.adapter.scale, vt @ right.T
+
+
+def resize(model: M, rank_pattern: Mapping[Any, int] | int) -> M:
+    """Keep each update's largest singular directions. Rank 0 drops an adapter."""
+    layers = adapters_of(model, "resize_lora")
+    choices = rank_pattern if isinstance(rank_pattern, Mapping) else {".*": rank_pattern}
+    adapters, factors, dropped = {}, {}, {}
+    for path, rank in assign(choices, layers, "rank_pattern").items():
+        layer = layers[path]
+        if check_rank(rank, "A rank in rank_pattern", 0) > layer.adapter.rank:
+            raise ValueError(
+                f"{join(path)} has rank {layer.adapter.rank}; resize_lora can lower it, but not to {rank}."
+            )
+        if rank == 0:
+            dropped[path] = tree.clone(layer).plain()
+        elif rank < layer.adapter.rank:
+            adapters[path] = layer.adapter.resized(int(rank))
+            if not tree.is_abstract(layer):
+                factors[path] = _truncated(layer, rank)
+    if len(dropped) == len(layers):
+        return remove(model)
+    return with_adapters(tree.replace(model, dropped), adapters, factors)
+
+
+def _truncated(layer: LoraLinear, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    u, values, vt = decompose(layer)
+    # Orthonormal columns in `lora_a` keep every direction trainable, even one whose singular value is zero.
+    a, b = u[:, :rank], values[:rank, None] / layer.adapter.scale * vt[:rank]
+    spare, dtype = rank - len(b), tree.value_of(layer.lora_a).dtype  # a layer may be narrower than its rank
+    return np.pad(a, [(0, 0), (0, spare)]).astype(dtype), np.pad(b, [(0, spare), (0, 0)]).astype(dtype)

@@ -1,0 +1,1 @@
+"""Choosing which weights to quantize, and how to round them."""

@@ -1,0 +1,87 @@
+"""Swapping a model's weights for quantized ones, and back."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from tqdm.auto import tqdm
+
+from easydel.formats.quantized import Format, QuantizedArray, dense, quantize_array
+from easydel.sharding.placement import succeed
+from easydel.utils import tree
+from easydel.utils.paths import TreePath, join
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def formats_of(model: nnx.Module) -> dict[TreePath, Format]:
+    return {path: value.format for path, value in tree.values(model).items() if isinstance(value, QuantizedArray)}
+
+
+def input_axis(path: TreePath) -> int:
+    """A table's input dimension is its width, as it is when the table serves as an output head."""
+    return -1 if path[-1] == "embedding" else -2
+
+
+def quantize_weight(path: TreePath, value: Any, format: Format) -> QuantizedArray:
+    quantized = quantize_array(value, format, input_axis(path))
+    if tree.is_concrete(quantized.scales) and not jax.numpy.isfinite(quantized.scales).all():
+        raise ValueError(f"{join(path)} holds NaN or infinity, which no quantized format can store.")
+    return quantized
+
+
+def still_dense(model: nnx.Module, formats: Mapping[TreePath, Format]) -> dict[TreePath, Format]:
+    """The part of `formats` that is left to do. Rounding a weight twice would add up both errors."""
+    done = formats_of(model)
+    for path, format in formats.items():
+        if done.get(path, format) != format:
+            raise ValueError(
+                f"{join(path)} is already {done[path]}, and can't also be {format}. Quantize the original model, or "
+                "call dequantize() first."
+            )
+    return {path: format for path, format in formats.items() if path not in done}
+
+
+def round_to_nearest(model: nnx.Module, formats: Mapping[TreePath, Format]) -> Iterator[tuple[TreePath, Any]]:
+    values = tree.values(model)
+    for path, format in formats.items():
+        yield path, quantize_weight(path, values[path], format)
+
+
+def with_quantized(
+    model: M, weights: Iterable[tuple[TreePath, Any]], *, total: int = 0, verbose: bool = False, donate: bool = False
+) -> M:
+    """Put each quantized weight where its original was. With `donate`, the original is then deleted."""
+    variables = {}
+    for path, quantized in tqdm(weights, "Quantizing", total, leave=False, unit="tensor", disable=not verbose):
+        old = tree.at(model, path)
+        variables[path] = jax.block_until_ready(succeed(model, path, tree.Frozen, quantized))
+        if donate and tree.is_concrete(tree.value_of(old)):
+            tree.value_of(old).delete()
+    return tree.replace(model, variables)
+
+
+def with_formats(model: M, formats: Mapping[TreePath, Format]) -> M:
+    return with_quantized(model, round_to_nearest(model, still_dense(model, formats)))
+
+
+def dequantize(model: M, dtype: Any, paths: Iterable[TreePath] | None = None) -> M:
+    """Plain arrays of the values that the codes stand for. Under adapters they stay frozen."""
+    kind = tree.Frozen if tree.find(model, tree.ADAPTER) else nnx.Param
+    values = tree.values(model)
+    paths = formats_of(model) if paths is None else paths
+    return tree.replace(model, {path: succeed(model, path, kind, dense(values[path], dtype)) for path in paths})
+
+
+def quantize(
+    model: M, formats: Mapping[TreePath, Format], calibration: Any = None, verbose: bool = False, donate: bool = False
+) -> M:
+    formats = still_dense(model, formats)
+    if calibration is None:
+        weights = round_to_nearest(model, formats)
+    else:
+        from easydel.quantization.calibration import calibrate
+
+        weights = calibrate(model, formats, calibration)
+    return with_quantized(model, weights, total=len(formats), verbose=verbose, donate=donate)

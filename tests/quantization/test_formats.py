@@ -1,0 +1,87 @@
+import bitsandbytes.functional as bnb
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import easydel as ed
+from easydel.formats.quantized import NF4_LEVELS, Format, quantize_array
+from easydel.utils import EasyQuantizer, tree
+from tiny import assert_close
+
+
+def weights(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("block", [64, 128])
+def test_nf4_gives_the_values_of_bitsandbytes(block):
+    kernel = weights(256, 96)
+    expected = bnb.dequantize_4bit(*bnb.quantize_4bit(torch.tensor(kernel.T.copy()), blocksize=block, quant_type="nf4"))
+    np.testing.assert_array_equal(NF4_LEVELS, bnb.get_4bit_type("nf4", device="cpu"))
+    np.testing.assert_array_equal(quantize_array(kernel, Format("nf4", block)).dequantize(), expected.numpy().T)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 70), st.integers(1, 5), st.sampled_from([None, 1, 3, 16, 64, 128]), st.sampled_from([0, 1]))
+def test_each_value_goes_to_the_nearest_level_of_its_block(inputs, outputs, block, axis):
+    kernel, format = weights(inputs, outputs, seed=inputs), Format("nf4" if block else "8bit", block)
+    kernel[: block or inputs, 0] = 0
+    levels, expected = NF4_LEVELS if block else np.arange(-127, 128) / 127, []
+    for start in range(0, inputs, block or inputs):
+        part = kernel[start : start + (block or inputs)]
+        options = np.abs(part).max(axis=0)[:, None] * levels
+        expected.append(options[np.arange(outputs), np.abs(part[..., None] - options).argmin(axis=-1)])
+    given = kernel.T if axis else kernel
+    quantized = quantize_array(given, format, axis)
+    assert_close(np.asarray(quantized.T if axis else quantized), np.concatenate(expected), 1e-6)
+    planned = quantize_array(jax.ShapeDtypeStruct(given.shape, given.dtype), format, axis)
+    assert jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), planned, quantized).codes
+    assert planned.nbytes == quantized.codes.nbytes + quantized.scales.nbytes
+
+
+@pytest.mark.parametrize("shape", [(65, 7), (160, 64)])
+@pytest.mark.parametrize("block", [64, 128])
+def test_values_are_the_same_on_every_mesh_and_size_counts_scales(shape, block):
+    kernel = weights(*shape)
+    kernel[:block, 0] = 0
+    layer = nnx.Linear(*shape, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0))
+    whole = EasyQuantizer(block_size=block)(kernel)
+    blocks = -(-shape[0] // block)
+    assert whole.nbytes == shape[1] * blocks * (-(-min(block, shape[0]) // 2) + 4)
+    for count in (1, 4, 8):
+        mesh = jax.sharding.Mesh(jax.devices()[:count], ("fsdp",))
+        spec = jax.P() if shape[0] % count else jax.P("fsdp")
+        placed = tree.with_values(layer, {("kernel",): jax.device_put(kernel, jax.NamedSharding(mesh, spec))})
+        quantized = tree.value_of(EasyQuantizer(block_size=block).quantize_linears(placed, verbose=False).kernel)
+        assert len(quantized.codes.devices()) == count
+        assert_close(quantized, whole, 0)
+
+
+def test_any_nnx_module_can_be_quantized():
+    rngs, x = nnx.Rngs(0), weights(3, 10)
+    model = nnx.Sequential(nnx.Linear(10, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 4, use_bias=False, rngs=rngs))
+    quantizer = ed.EasyQuantizer("8bit", quantization_pattern="layers/0")
+    quantized = quantizer.quantize_linears(model, verbose=False)
+    first, last = model.layers[0].kernel[...], model.layers[2].kernel[...]
+    assert_close(quantized(x), np.maximum(x @ np.asarray(quantizer(first)), 0) @ last, 1e-6)
+    assert 0 < np.abs(quantized(x) - model(x)).max() < 0.05
+    assert type(quantized.layers[2]) is type(model.layers[0]) is nnx.Linear
+    assert quantizer(first, "layers/2/kernel") is first
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization_method": "nf3"}, "not one of"),
+        ({"block_size": 0}, "block_size of 1 or more"),
+        ({"quantization_platform": "triton"}, "quantization_platform='triton'"),
+        ({"colour": 1}, "no option colour"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        EasyQuantizer(**options)

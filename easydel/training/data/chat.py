@@ -6,7 +6,7 @@ when the user said the same words, or the template trims them. So each turn in t
 turn is where that rendering differs from the real one.
 """
 
-import os
+import bisect
 import re
 from typing import Any
 
@@ -111,4 +111,4 @@ class ChatTemplate:
 
 def _shared(one: str, other: str) -> int:
     """The length of the common prefix."""
-    return len(other) if one.startswith(other) else len(os.path.commonprefix([one, other]))
+    return bisect.bisect(range(len(other)), False, key=lambda last: not one.startswith(other[: last + 1]))

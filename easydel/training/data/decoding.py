@@ -36,6 +36,12 @@ def read_text(path: Path) -> str:
     return re.sub("(?m)^\ufeff+", "", text)  # files joined with `cat` keep a mark each
 
 
+def without_fence(text: str) -> str:
+    """Blank the Markdown fence that comes along when data is copied from a chat. Lines keep their numbers."""
+    fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
 def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 

@@ -1,6 +1,7 @@
 """What a row asks a causal language model to learn, checked but not yet tokenized."""
 
 import dataclasses
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from easydel.utils.text import some
 IGNORE = -100
 # A row with several of these is read by the first: data sets often keep a flat `text` beside its source.
 LAYOUTS: Layouts = (("input_ids",), ("messages",), ("conversations",), ("prompt", "completion"), ("text",))
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "ai": "assistant"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,9 @@ def _message(row: Row, given: Any, what: str) -> dict[str, Any]:
     if message.get("weight", 1) not in (0, 1):
         raise row.error(f"the weight of {what} must be 0 or 1, not {message['weight']!r}.")
     role = message["role"].strip().lower()
+    if role != "assistant" and difflib.get_close_matches(role, ["assistant"], cutoff=0.8):
+        # Templates print any role, and some have roles of their own, so a typo would just lose the turn's loss.
+        raise row.error(f"{what} has the role {message['role']!r}. Did you mean 'assistant'?")
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):

@@ -57,6 +57,10 @@ def _values(text: str, name: str, inside: int = 0) -> Iterator[tuple[int, Any]]:
             line, problem = line_at(text, position), str(error)
             if isinstance(error, json.JSONDecodeError):
                 problem = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+                if re.search(r",\s*[]}]$", text[position : error.pos + 1]):
+                    problem += ". Remove the comma before the closing bracket"
+                elif text.startswith(("#", "//", "/*"), error.pos):
+                    problem += ". Remove the comment"
                 line = line if text[:position].strip() or text[position] != "[" else error.lineno
             raise DataError(f"{name}, line {line}: this isn't valid JSON: {problem}.") from None
         yield position, value
@@ -71,7 +75,7 @@ def _is_list_of_rows(value: Any, kind: Any = dict | list | str) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
+    return isinstance(value, dict) and has_layout(value, [("role", "content"), ("from", "value")])
 
 
 def _as_table(whole: dict[str, Any], name: str, layouts: Layouts) -> list[dict[Any, Any]] | None:
@@ -79,6 +83,8 @@ def _as_table(whole: dict[str, Any], name: str, layouts: Layouts) -> list[dict[A
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):  # pandas' orient="split"
         if all(isinstance(cells, list) and len(cells) == len(whole["columns"]) for cells in whole["data"]):
             return [dict(zip(whole["columns"], cells, strict=True)) for cells in whole["data"]]
+    elif whole and all(isinstance(row, dict) and has_layout(row, layouts) for row in whole.values()):
+        return list(whole.values())  # rows by their ids
     elif has_layout(whole, layouts):
         columns = list(whole.values())
         if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from easydel.training.data.decoding import read_text
+from easydel.training.data.decoding import read_text, without_fence
 from easydel.training.data.json_files import read_json
 from easydel.training.data.rows import DataError, Layouts, Row, as_row, has_layout, plain, split_columns
 from easydel.training.data.tables import read_table
@@ -83,17 +83,18 @@ def _read_file(path: Path, layouts: Layouts, text_column: str) -> list[Row]:
         return _read_parquet(path)
     text, name = read_text(path), str(path)
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return read_json(text, name, layouts, text_column)
+        return read_json(without_fence(text), name, layouts, text_column)
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and _has_tab_header(text, layouts)):
-        return read_table(text, name, layouts)
+        return read_table(without_fence(text), name, layouts)
     lines = enumerate(text.split("\n"), 1)
     return [Row(f"{name}, line {number}", {text_column: line}) for number, line in lines if line.strip()]
 
 
 def _has_tab_header(text: str, layouts: Layouts) -> bool:
     """Excel saves tab-separated tables as .txt."""
-    top = [line for line in text.split("\n", 20)[:20] if line.strip()][:5]
-    return any("\t" in line and has_layout(line.replace('"', "").split("\t"), layouts) for line in top)
+    top = [line.replace('"', "").split("\t") for line in text.split("\n", 20)[:20] if line.strip()][:6]
+    tabbed = [cells for cells in top if len(cells) > 1]
+    return any(has_layout(cells, layouts) for cells in tabbed[:-1])
 
 
 def _read_parquet(path: Path) -> list[Row]:

@@ -41,7 +41,7 @@ def read_table(text: str, name: str, layouts: Layouts) -> list[Row]:
     width = max(index for index, key in enumerate(keys) if key) + 1
     rows = []
     for line, cells in records:
-        if not "".join(cells).strip() or [cell.strip() for cell in cells] == header.names:
+        if not "".join(cells).strip() or (len(cells) > 1 and [cell.strip() for cell in cells] == header.names):
             continue  # a blank row, or the header again where files were joined
         row = Row(f"{name}, line {line}", dict(itertools.zip_longest(header.names[:width], cells[:width])))
         if "".join(cells[width:]).strip():

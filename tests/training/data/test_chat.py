@@ -1,0 +1,207 @@
+"""The loss falls on the assistant's turns alone. Each template is a small imitation of a family's habits."""
+
+import re
+
+import hypothesis
+import hypothesis.strategies as st
+import pandas as pd
+import pytest
+import transformers
+
+from easydel import EasyDeLWarning
+from easydel.training.data import DataError, load_examples
+
+# « and » stand where generation markers would.
+TEMPLATES = {
+    "chatml": (
+        "{% for m in messages %}{% if loop.first and m.role != 'system' %}<|im_start|>system\nYes<|im_end|>{{ '\n' }}"
+        "{% endif %}<|im_start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}«{{ m.content }}<|im_end|>»"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+    ),
+    "llama2": (
+        "{% for m in messages %}{% if m.role == 'system' %}<s>[INST] <<SYS>>{{ m.content }}<</SYS>> "
+        "{% elif m.role == 'user' %}{% if loop.index0 != 1 %}<s>[INST] {% endif %}{{ m.content | trim }} [/INST]"
+        "{% else %}« {{ m.content | trim }} </s>»{% endif %}{% endfor %}"
+    ),
+    "llama3": (  # ends with a generation prompt, asked for or not
+        "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ '\n\n' }}"
+        "{% if m.role == 'assistant' %}«{{ m.content | trim }}<|eot_id|>»{% else %}{{ m.content | trim }}<|eot_id|>"
+        "{% endif %}{% endfor %}<|start_header_id|>assistant<|end_header_id|>{{ '\n\n' }}"
+    ),
+    "mistral": (  # moves the system prompt to the last question
+        "{% set users = messages | selectattr('role', 'eq', 'user') | list %}<s>{% for m in messages %}"
+        "{% if m.role == 'user' %}[INST]{% if m is sameas users[-1] and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}: {% endif %}{{ m.content }}[/INST]"
+        "{% elif m.role == 'assistant' %}«{{ m.content }}</s>»{% endif %}{% endfor %}"
+    ),
+    "gemma": (  # renames the role, and insists on turns
+        "{% set turns = messages | rejectattr('role', 'eq', 'system') | list %}<s>{% for m in turns %}"
+        "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+        "{% if m.role == 'user' %}<start_of_turn>user\n{{ m.content | trim }}<end_of_turn>{% else %}"
+        "<start_of_turn>model\n«{{ m.content | trim }}<end_of_turn>»{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<start_of_turn>model{{ '\n' }}{% endif %}"
+    ),
+    "qwen3": (  # keeps reasoning in the last turn alone, and gives that an empty block if it has none
+        "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}«"
+        "{% set parts = m.content.split('</think>') %}{% if loop.last %}<think>"
+        "{{ parts[0].replace('<think>', '') if parts[1:] }}</think>{% endif %}{{ parts[-1] }}<|im_end|>»"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+    ),
+    "last_stop_differs": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{% if m.role == 'assistant' %}«{{ m.content }}"
+        "{{ '<|return|>' if loop.last else '<|end|>' }}»{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    ),
+}
+
+
+def unmarked(name):
+    return re.sub("[«»]", "{{ '' }}", TEMPLATES[name])
+
+
+def marked(name):
+    return TEMPLATES[name].replace("«", "{% generation %}").replace("»", "{% endgeneration %}")
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+    return [{"role": "system", "content": system}] * (system is not None) + turns
+
+
+# Text that also occurs in the templates, in other turns, or that a template changes.
+WORDS = ["Yes", " Yes", "assistant", "user\n", " ", "\n", "é😀", "[/INST]", "<think>hm</think>", "<", "<|eot_id|>"]
+CONTENT = st.lists(st.sampled_from(WORDS), max_size=3).map("".join)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_masks_without_markers_equal_those_of_transformers_with_them(make_tokenizer, name):
+    plain, reference = make_tokenizer(unmarked(name)), make_tokenizer(marked(name))
+
+    @hypothesis.given(st.lists(CONTENT, min_size=2, max_size=6), st.none() | CONTENT)
+    def check(contents, system):
+        messages = chat(*contents, system=system)
+        expected = reference.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
+        for tokenizer in (plain, reference):
+            (example,) = load_examples([{"messages": messages}], tokenizer, max_length=999, vocab_size=300)
+            assert example["input_ids"].tolist() == expected["input_ids"]
+            assert (example["labels"] != -100).tolist() == expected["assistant_masks"]
+
+    check()
+
+
+def test_templates_that_rewrite_earlier_turns(make_tokenizer, show):
+    assert show([chat("a", "a", "b", "b", system="S")], make_tokenizer(unmarked("mistral"))) == [
+        "<s>[INST]a[/INST]«a</s>»[INST]S: b[/INST]«b</s>»"
+    ]
+    assert show([chat("q", "<think>1</think>a", "r", "<think>2</think>b")], make_tokenizer(unmarked("qwen3"))) == [
+        "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n«a<|im_end|>»\n"
+        "<|im_start|>user\nr<|im_end|>\n<|im_start|>assistant\n«<think>2</think>b<|im_end|>»\n"
+    ]
+
+
+def test_markers_are_obeyed_and_the_stop_token_joins_them(make_tokenizer, show):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}Q {{ m.content }}{% else %}"
+        "{% generation %}A {{ m.content }}{% endgeneration %}<|end|>{% endif %}{% endfor %}"
+    )
+    assert show([chat("q", "a", "r", "b")], make_tokenizer(template)) == ["Q q«A a<|end|>»Q r«A b<|end|>»"]
+
+
+def test_a_template_with_no_stop_token_gets_one(make_tokenizer, show):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\n' }}{% endfor %}"
+    tokenizer = make_tokenizer(template + "{{ 'assistant:' if add_generation_prompt }}")
+    assert show([chat("q", "a", "r", "b")], tokenizer) == ["user: q\nassistant:« a\n»user: r\nassistant:« b\n</s>»"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_tool_calls_are_learned_and_their_results_are_not(make_tokenizer, show, tmp_path, strict):
+    check = "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}" * strict
+    tokenizer = make_tokenizer(
+        "{{ tools[0].name if tools }}{{ note }}{% for m in messages %}" + check + "[{{ m.role }}]"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].name }}()<|eom_id|>{% else %}{{ m.content }}<|eot_id|>{% endif %}"
+        "{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    )
+    messages = [
+        {"role": "user", "content": "q"},
+        {"role": "assistant", "tool_calls": [{"name": "add"}]},
+        {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "3"},
+    ]
+    rows = [{"messages": messages, "tools": [{"name": "add"}], "chat_template_kwargs": {"note": "!"}}]
+    pd.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")  # which gives every message a `tool_calls`
+    for source in (rows, tmp_path / "rows.parquet", pd.read_parquet(tmp_path / "rows.parquet")):
+        assert show(source, tokenizer) == [
+            "add![user]q<|eot_id|>[assistant]«add()<|eom_id|>»[tool]3<|eot_id|>[assistant]«3<|eot_id|>»"
+        ]
+
+
+@pytest.mark.parametrize("template", [unmarked("mistral"), marked("mistral")], ids=["unmarked", "marked"])
+def test_answers_in_the_prompt_or_of_weight_zero_are_not_learned(make_tokenizer, show, template):
+    messages = chat("q", "a", "r", "b")
+    rows = [
+        {"prompt": messages[:3], "completion": messages[3:]},
+        {"prompt": messages[:3], "completion": "b"},
+        {"messages": [messages[0], messages[1] | {"weight": 0}, *messages[2:]]},
+    ]
+    assert show(rows, make_tokenizer(template)) == ["<s>[INST]q[/INST]a</s>[INST]r[/INST]«b</s>»"] * 3
+
+
+def test_spellings_of_a_conversation(make_tokenizer, show, tmp_path):
+    rows = [
+        chat("q", "a"),
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+        {"Messages": [{"Role": "User", "Content": "q"}, {"Role": "Assistant", "Content": "a"}]},
+        {"messages": chat([{"type": "text", "text": "q"}], "a"), "prompt": "other", "text": "other"},
+    ]
+    tokenizer, expected = make_tokenizer(unmarked("mistral")), ["<s>[INST]q[/INST]«a</s>»"]
+    assert show(rows, tokenizer) == expected * 4
+    for columns in ({"messages": [chat("q", "a")]}, {"prompt": [chat("q")], "completion": [chat("q", "a")[1:]]}):
+        pd.DataFrame(columns).to_csv(tmp_path / "rows.csv")
+        assert show(tmp_path / "rows.csv", tokenizer) == expected
+
+
+@pytest.mark.parametrize("name", ["chatml", "llama2", "qwen3"])
+def test_a_tokenizer_without_offsets_gives_the_same(make_tokenizer, show, monkeypatch, name):
+    rows = [chat("q", "Yes é", "r", "b"), {"prompt": "Well? ", "completion": "Yes"}]
+    tokenizer = make_tokenizer(marked(name))
+    expected = show(rows, tokenizer)
+    monkeypatch.setattr(type(tokenizer), "is_fast", False)
+    assert show(rows, tokenizer) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        (None, chat("q", "a"), r"\[0\]: messages need a chat template"),
+        (unmarked("gemma"), chat("q", "a")[::-1], r"\[0\]: the chat template refuses.*Roles must alternate"),
+        ("{{ messages[0].content }}", chat("q", "a"), r"\[0\]: message 2 can't be found"),
+        (None, [{"content": "q"}], "message 1 must be a dict with a 'role'"),
+        (None, chat("q", None), "the content of message 2 is missing"),
+        (None, chat([{"type": "image"}], "a"), "message 1 has a part that isn't text"),
+        (None, [{"role": "asistant", "content": "a"}], "Did you mean 'assistant'"),
+        (None, "hello", "must be written as JSON"),
+    ],
+)
+def test_bad_conversations(make_tokenizer, show, template, messages, message):
+    with pytest.raises(DataError, match=message):
+        show([{"messages": messages}], make_tokenizer(template))
+
+
+def test_a_conversation_with_no_answer_is_reported(make_tokenizer, show):
+    with pytest.warns(EasyDeLWarning, match=r"1 of 2 rows left out.*no assistant's turn.*train_dataset\[1\]"):
+        assert len(show([chat("q", "a"), chat("q")], make_tokenizer(marked("chatml")))) == 1
+
+
+@pytest.mark.slow
+def test_smollm2(show):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    (text,) = show([chat("assistant", "assistant", "2+2?", "4")], tokenizer)
+    assert text == (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+        "<|im_start|>user\nassistant<|im_end|>\n<|im_start|>assistant\n«assistant<|im_end|>»\n"
+        "<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n«4<|im_end|>»\n"
+    )
+    assert tokenizer.pad_token == tokenizer.eos_token
+    assert show([{"prompt": "It is in ", "completion": "Paris"}], tokenizer) == ["It is in« Paris<|im_end|>»"]

@@ -13,7 +13,7 @@ from easydel.formats.quantized import QuantizedArray
 from easydel.layers.linear import Embed, Linear
 from easydel.quantization.apply import input_axis, quantize_weight
 from easydel.sharding.layout import resolve_variable
-from easydel.sharding.placement import place, succeed, to_host
+from easydel.sharding.placement import place, replace_weights, succeed, to_host
 from easydel.utils import tree
 from easydel.utils.dtypes import is_float, to_numpy
 from easydel.utils.paths import TreePath, flatten, join
@@ -41,7 +41,7 @@ def merge(model: M, params: Mapping[Any, Any], tied: Mapping[TreePath, TreePath]
     unfilled = [join(path) for path, value in old.items() if path not in new and tree.is_abstract(value)]
     if unfilled and not tree.is_abstract(list(new.values())):
         raise ValueError(f"The model has no weights yet, and these were not given: {some(unfilled)}.")
-    return tree.replace(model, {path: _conform(model, path, value) for path, value in new.items()})
+    return replace_weights(model, {path: _conform(model, path, value) for path, value in new.items()})
 
 
 def _drop_duplicate(new: dict[TreePath, Any], duplicate: TreePath, stored: TreePath) -> None:

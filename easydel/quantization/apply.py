@@ -8,7 +8,7 @@ from flax import nnx
 from tqdm.auto import tqdm
 
 from easydel.formats.quantized import Format, QuantizedArray, dense, quantize_array
-from easydel.sharding.placement import succeed
+from easydel.sharding.placement import replace_weights, succeed
 from easydel.utils import tree
 from easydel.utils.paths import TreePath, join
 
@@ -59,7 +59,7 @@ def with_quantized(
         variables[path] = jax.block_until_ready(succeed(model, path, tree.Frozen, quantized))
         if donate and tree.is_concrete(tree.value_of(old)):
             tree.value_of(old).delete()
-    return tree.replace(model, variables)
+    return replace_weights(model, variables)
 
 
 def with_formats(model: M, formats: Mapping[TreePath, Format]) -> M:
@@ -71,7 +71,7 @@ def dequantize(model: M, dtype: Any, paths: Iterable[TreePath] | None = None) ->
     kind = tree.Frozen if tree.find(model, tree.ADAPTER) else nnx.Param
     values = tree.values(model)
     paths = formats_of(model) if paths is None else paths
-    return tree.replace(model, {path: succeed(model, path, kind, dense(values[path], dtype)) for path in paths})
+    return replace_weights(model, {path: succeed(model, path, kind, dense(values[path], dtype)) for path in paths})
 
 
 def quantize(

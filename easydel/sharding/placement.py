@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from easydel.utils.paths import TreePath, flatten, join
 from easydel.utils.text import did_you_mean
 
 PlaceFns = Mapping[Any, Any]
+M = TypeVar("M", bound=nnx.Module)
 
 
 def as_place_fns(fns: PlaceFns | None, paths: Iterable[TreePath]) -> dict[TreePath, Callable[[Any], Any]]:
@@ -143,6 +144,19 @@ def place_beside_kernel(model: Any, path: TreePath, variable: nnx.Variable) -> n
         spec = resolve_follower(path, variable, where.spec, where.mesh.shape, _rules_of(model)).spec
         where = NamedSharding(where.mesh, spec)
     return variable if where is None else tree.retype(variable, type(variable), place(value, where))
+
+
+def replace_weights(model: M, variables: Mapping[TreePath, nnx.Variable]) -> M:
+    """`tree.replace`, after which adapters move with any kernel whose new format has changed its layout."""
+    moved = {
+        path[:-1]
+        for path, new in variables.items()
+        if path[-1] == "kernel" and tree.sharding_of(new) != tree.sharding_of(tree.at(model, path))
+    }
+    model = tree.replace(model, variables)
+    factors = {path: factor for path, factor in tree.find(model, tree.ADAPTER).items() if path[:-1] in moved}
+    placed = {path: place_beside_kernel(model, path, factor) for path, factor in factors.items()}
+    return tree.replace(model, placed) if placed else model
 
 
 def _splits(spec: PartitionSpec, mesh: Mapping[str, int]) -> list[tuple[int, str]]:

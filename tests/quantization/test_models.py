@@ -74,7 +74,7 @@ def test_patterns_names_and_recipes_select_layers(llama):
 
 
 def test_mistakes_are_named(llama, gpt2):
-    with pytest.raises(ValueError, match="'q_porj' matches no layer. Did you mean 'q_proj'"):
+    with pytest.raises(ValueError, match=r"'q_porj' matches no layer. Did you mean 'q_proj'"):
         llama.model.quantize(quantization_pattern="q_porj")
     with pytest.raises(ValueError, match="lm_head is tied to transformer/wte"):
         gpt2.model.quantize(quantization_pattern="lm_head")

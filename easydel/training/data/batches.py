@@ -1,5 +1,7 @@
 """Batches that depend on nothing but the seed, the epoch and their index, so that a run resumes exactly."""
 
+from typing import Any
+
 import numpy as np
 
 from easydel.training.data.documents import IGNORE
@@ -67,9 +69,9 @@ class Batches:
         for row, members in enumerate(self._rows[number] for number in chosen):
             start = 0
             for segment, member in enumerate(members, 1):
-                example = self.examples[member]
-                length = len(example["input_ids"])
-                values = {**example, "attention_mask": 1, "position_ids": np.arange(length), "segment_ids": segment}
+                values: dict[str, Any] = self.examples[member]
+                length = len(values["input_ids"])
+                values |= {"attention_mask": 1, "position_ids": np.arange(length), "segment_ids": segment}
                 for name in names:
                     batch[name][row, start : start + length] = values[name]
                 start += length

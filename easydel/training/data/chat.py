@@ -26,13 +26,49 @@ class ChatTemplate:
         added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         controls = sorted(filter(str.strip, added), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        # The templates of vision models read content as a list of parts, and make nothing of a string.
+        self._wants_parts = not self._shows(_PROBE) and self._shows([{"type": "text", "text": _PROBE}])
+
+    def _shows(self, content: Any) -> bool:
+        try:
+            messages = [{"role": "user", "content": content}]
+            return _PROBE in self.tokenizer.apply_chat_template(messages, chat_template=self._source, tokenize=False)
+        except Exception:
+            return False
 
     def render(self, chat: Chat, messages: list[dict[str, Any]], **options: Any) -> Any:
         options = {**chat.options, "chat_template": self._source, "tokenize": False, **options}
+        if self._wants_parts:
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             return self.tokenizer.apply_chat_template(messages, **options)
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateError(f"the chat template refuses this conversation: {error}") from error
+
+    def check_calls(self, chat: Chat, text: str) -> None:
+        """A template that knows no tools renders a call as an empty answer, which the model would learn."""
+        for index in chat.learned:
+            if chat.messages[index].get("tool_calls"):
+                bare = {key: value for key, value in chat.messages[index].items() if key != "tool_calls"}
+                if self._with(chat, index, bare) == text:
+                    raise TemplateError(f"the chat template leaves out the tool_calls of message {index + 1}.")
+
+    def tool_results(self, chat: Chat, text: str) -> list[Span]:
+        """Where tools' results are, since some templates put them inside the assistant's turn."""
+        spans = []
+        for index, message in enumerate(chat.messages):
+            around = self._with(chat, index, message | {"content": _PROBE}) if message["role"] == "tool" else ""
+            before, found, after = around.partition(_PROBE)
+            if found and text.startswith(before) and text.endswith(after) and len(before) + len(after) < len(text):
+                spans.append((len(before), len(text) - len(after)))
+        return spans
+
+    def _with(self, chat: Chat, index: int, message: dict[str, Any]) -> str:
+        """The conversation with one message replaced, or nothing if the template refuses that."""
+        try:
+            return self.render(chat, [*chat.messages[:index], message, *chat.messages[index + 1 :]])
+        except TemplateError:
+            return ""
 
     def marked_tokens(self, chat: Chat) -> list[int] | None:
         """1 for each token inside the template's own `{% generation %}` blocks, if they can serve."""
@@ -95,7 +131,9 @@ class ChatTemplate:
         if stop and text.startswith(closing[: stop.start()], content):
             written = self._control.match(text, content + stop.start())  # a last turn may end in another token
             if written:
-                return written.end()
+                eos = self.tokenizer.eos_token or ""  # may follow a token that only closes the text
+                ends_in_eos = closing.startswith(eos, stop.end()) and text.startswith(eos, written.end())
+                return written.end() + len(eos) * ends_in_eos
         return content + _shared(text[content : content + len(closing)], closing)
 
     def _span_by_prefixes(self, chat: Chat, text: str, index: int) -> Span:

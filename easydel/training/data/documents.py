@@ -101,7 +101,7 @@ def _messages(row: Row, column: str) -> list[dict[str, Any]]:
 
 def _message(row: Row, given: Any, what: str) -> dict[str, Any]:
     names = {"role": "role", "from": "role", "content": "content", "value": "content"}
-    message = {names.get(column_key(k), k): v for k, v in given.items()} if isinstance(given, dict) else {}
+    message = {names.get(column_key(k), str(k)): v for k, v in given.items()} if isinstance(given, dict) else {}
     if not isinstance(message.get("role"), str):
         raise row.error(f"{what} must be a dict with a 'role' and a 'content', not {given!r:.60}.")
     if message.get("weight", 1) not in (0, 1):

@@ -35,7 +35,7 @@ class Encoder:
             return [], []
         text = document.prompt + document.completion
         ids, offsets = self._tokenize(text)
-        learned = self._inside([(len(document.prompt), len(text))], text, ids, offsets)
+        learned = self._inside([(len(document.prompt), len(text))], text, ids, offsets).tolist()
         if ids[: len(self._opening)] != self._opening:  # text that a template made has its BOS already
             ids, learned = self._opening + ids, [False] * len(self._opening) + learned
         eos = self.tokenizer.eos_token
@@ -45,6 +45,7 @@ class Encoder:
         template = self._template
         text = template.render(chat, chat.messages)
         ids, offsets = self._tokenize(text)
+        template.check_calls(chat, text)
         marked = template.marked_tokens(chat)
         if marked and any(marked) and offsets is not None:
             edges = np.flatnonzero(np.diff([0, *marked, 0])).reshape(-1, 2)
@@ -52,7 +53,8 @@ class Encoder:
             spans = [(span[0], template.stop_after(text, span)) for span in spans]
         else:
             spans = [template.span(chat, text, index) for index in chat.learned]
-        learned = self._inside(spans, text, ids, offsets)
+        results = self._inside(template.tool_results(chat, text), text, ids, offsets)
+        learned = (self._inside(spans, text, ids, offsets) & ~results).tolist()
         if spans and chat.learned[-1] == len(chat.messages) - 1 and not template.is_closed(text, spans[-1]):
             return self._stopped(ids, learned)
         return ids, learned
@@ -79,12 +81,12 @@ class Encoder:
 
     def _tokenize(self, text: str) -> tuple[list[int], np.ndarray | None]:
         """The ids, and each one's first and last character if the tokenizer knows them."""
-        if not self.tokenizer.is_fast:
+        if not getattr(self.tokenizer, "is_fast", False):
             return self._ids(text), None
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return encoded["input_ids"], np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)
 
-    def _inside(self, spans: list[Span], text: str, ids: list[int], offsets: np.ndarray | None) -> list[bool]:
+    def _inside(self, spans: list[Span], text: str, ids: list[int], offsets: np.ndarray | None) -> np.ndarray:
         """Whether each token has a character in a span."""
         inside = np.zeros(len(ids), bool)
         for start, end in spans:
@@ -95,7 +97,7 @@ class Encoder:
                 first, _ = self._tokens_before(text[:start], ids)
                 last, is_cut = self._tokens_before(text[:end], ids)
                 inside[first : last + is_cut] = True
-        return inside.tolist()
+        return inside
 
     def _tokens_before(self, prefix: str, ids: list[int]) -> tuple[int, bool]:
         """How many of `ids` lie wholly in the prefix, and whether it ends inside the next."""

@@ -148,6 +148,24 @@ def test_answers_in_the_prompt_or_of_weight_zero_are_not_learned(make_tokenizer,
     assert show(rows, make_tokenizer(template)) == ["<s>[INST]q[/INST]a</s>[INST]r[/INST]«b</s>»"] * 3
 
 
+def test_a_tool_result_inside_the_assistants_turn_is_not_learned(make_tokenizer, show):
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}:{% elif m.tool_calls %}call("
+        "{{ loop.nextitem.content }}){% elif m.role != 'tool' %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    messages = [*chat("q"), {"role": "assistant", "tool_calls": [{}]}, {"role": "tool", "content": "3"}]
+    assert show([messages], tokenizer) == ["q:«call(»3«)»"]
+    with pytest.raises(DataError, match="leaves out the tool_calls of message 2"):
+        show([messages], make_tokenizer(unmarked("chatml")))
+
+
+def test_a_template_that_reads_parts_and_closes_with_two_tokens(make_tokenizer, show):
+    template = "{% for m in messages %}[{{ m.role }}]{% for p in m.content %}{{ p.text }}{% endfor %}<|end|></s>"
+    assert show([chat("q", "a")], make_tokenizer(template + "{% endfor %}")) == [
+        "[user]q<|end|></s>[assistant]«a<|end|></s>»"
+    ]
+
+
 def test_spellings_of_a_conversation(make_tokenizer, show, tmp_path):
     rows = [
         chat("q", "a"),

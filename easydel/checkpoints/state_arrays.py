@@ -1,0 +1,146 @@
+"""A tree's arrays in an Orbax checkpoint, under names that no release of Flax or optax can change."""
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from easydel.sharding.devices import host_device
+from easydel.sharding.placement import as_sharding, to_host
+from easydel.utils import tree
+from easydel.utils.dtypes import is_float
+from easydel.utils.errors import CheckpointError
+from easydel.utils.paths import TreePath, as_path, join
+from easydel.utils.text import some
+
+Listing = dict[str, dict[str, Any]]  # name: {"shape", "dtype"}
+
+
+def named_leaves(pytree: Any, prefix: TreePath = ()) -> dict[TreePath, Any]:
+    """Each array by its path, in the order of `jax.tree.leaves`."""
+    named: dict[TreePath, Any] = {}
+    for keys, leaf in jax.tree.leaves_with_path(pytree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        path = prefix + as_path([jax.tree_util.keystr((key,), simple=True) for key in keys])
+        named |= named_leaves(tree.value_of(leaf), path) if isinstance(leaf, nnx.Variable) else {path: leaf}
+    return named
+
+
+def fingerprint(pytree: Any) -> str:
+    """SHA-256 of the names, shapes, dtypes and bytes. It is the same on every mesh."""
+    digest = hashlib.sha256()
+    for name, leaf in sorted(_stored(pytree).items()):
+        digest.update(f"{name} {leaf.dtype.name} {list(leaf.shape)}\n".encode())
+        digest.update(np.ascontiguousarray(to_host(leaf)).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def listing(pytree: Any) -> Listing:
+    return {name: {"shape": list(leaf.shape), "dtype": leaf.dtype.name} for name, leaf in _stored(pytree).items()}
+
+
+def write_arrays(folder: Path, pytree: Any, float_dtype: Any = None) -> None:
+    """`float_dtype` applies to whole weights and moments, never to scalars or a quantized weight's scales."""
+    import orbax.checkpoint as ocp  # it takes a second to import
+
+    def dtype(name: str, leaf: Any) -> Any:
+        return float_dtype if is_float(leaf.dtype) and leaf.ndim and not name.endswith("/scales") else None
+
+    arrays = {name: leaf for name, leaf in _stored(pytree).items() if leaf.size}
+    if arrays:
+        save_args = {_key(name): ocp.SaveArgs(dtype=dtype(name, leaf)) for name, leaf in arrays.items()}
+        item = {_key(name): leaf for name, leaf in arrays.items()}
+        with _quiet(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            checkpointer.save(folder.resolve(), args=ocp.args.PyTreeSave(item, save_args=save_args))
+
+
+def read_arrays(folder: Path, saved: Listing, like: Any, what: str) -> Any:
+    """A tree like `like`, in its dtypes, with each device reading only its own shards."""
+    import orbax.checkpoint as ocp
+
+    wanted = _stored(like)
+    check_listing(saved, listing(like), what)
+    options = {
+        _key(name): ocp.ArrayRestoreArgs(
+            sharding=tree.sharding_of(leaf) or as_sharding(host_device()), global_shape=leaf.shape, dtype=leaf.dtype
+        )
+        for name, leaf in wanted.items()
+        if leaf.size
+    }
+    try:
+        with _quiet(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            restore = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), restore_args=options)
+            read = checkpointer.restore(folder.resolve(), args=restore) if options else {}
+    except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them
+        raise CheckpointError(
+            f"Could not read {what} from {folder}: its files may be incomplete or damaged. Copy the whole folder "
+            f"again, or use an earlier checkpoint. ({type(error).__name__}: {str(error)[:300]})"
+        ) from error
+
+    def restored(name: str, old: Any) -> Any:
+        if not old.size:
+            return jax.numpy.zeros(old.shape, old.dtype, device=tree.sharding_of(old))
+        return jax.random.wrap_key_data(read[_key(name)]) if _is_key(old) else read[_key(name)]
+
+    leaves, structure = jax.tree.flatten(like)
+    return structure.unflatten(map(restored, wanted, leaves))
+
+
+def check_listing(saved: Listing, wanted: Listing, what: str) -> None:
+    both = [name for name in wanted if name in saved]
+    faults = {
+        "not saved": [name for name in wanted if name not in saved],
+        "saved, but with no place here": [name for name in saved if name not in wanted],
+        "of another shape": [
+            f"{name} (saved {saved[name]['shape']}, here {wanted[name]['shape']})"
+            for name in both
+            if saved[name]["shape"] != wanted[name]["shape"]
+        ],
+    }
+    if any(faults.values()):
+        details = "; ".join(f"{fault}: {some(names, 3)}" for fault, names in faults.items() if names)
+        raise CheckpointError(
+            f"The checkpoint differs from this state in {what}. These are {details}. Use the same model, "
+            "quantization, adapters and optimizer as when it was saved, or open it with an AutoState class."
+        )
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _stored(pytree: Any) -> dict[str, Any]:
+    """The arrays by name, a random key as its bits."""
+
+    def plain(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype"):
+            return np.asarray(leaf)
+        if _is_key(leaf) and isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.eval_shape(jax.random.key_data, leaf).update(sharding=leaf.sharding)
+        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+    return {join(path): plain(leaf) for path, leaf in named_leaves(pytree).items()}
+
+
+def _key(name: str) -> str:
+    """Orbax would read a slash as a folder."""
+    return name.replace("/", ".")
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Orbax logs through absl, whose first message would install a handler on the user's root logger."""
+    logger = logging.getLogger("absl")
+    level, guard = logger.level, logging.NullHandler()
+    logging.root.addHandler(guard)
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logging.root.removeHandler(guard)

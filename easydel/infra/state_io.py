@@ -1,0 +1,115 @@
+"""What a saved state says of its model, and restoring one into a state of the same shape."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from easydel.checkpoints.source import Source
+from easydel.checkpoints.state_arrays import fingerprint
+from easydel.checkpoints.state_folder import FROZEN, OPTIMIZER, TRAINED, SavedState
+from easydel.generation.options import GenerationConfig
+from easydel.infra import optimizer_layout, structure
+from easydel.infra.base_module import Origin
+from easydel.sharding.placement import to_host
+from easydel.utils import tree
+from easydel.utils.errors import CheckpointError
+from easydel.utils.frozen import Untracked
+from easydel.utils.paths import TreePath, join
+from easydel.utils.text import some
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SavedOptimizer:
+    """An optimizer's arrays by name, read without the optimizer. `init_tx` gives them their structure back."""
+
+    arrays: dict[str, Any]
+
+
+def manifest_of(state: Any) -> dict[str, Any]:
+    model = state.model
+    source = model.origin.value.source
+    return {
+        "step": int(to_host(state.step)),
+        "seed": int(to_host(state.seed)),
+        "task": model.model_task.value,
+        "config": model.config.to_dict(),
+        "generation_config": model.generation_config.to_dict(),
+        "dtype": model.dtype.name,
+        "param_dtype": model.param_dtype.name,
+        "precision": model.precision and model.precision.name.lower(),
+        "structure": structure.describe(model),
+        "source": source
+        and {
+            "name": source.name,
+            "folder": source.folder and str(source.folder),
+            "hub": {name: source.hub.get(name) for name in ("revision", "subfolder")},  # never the token
+        },
+    }
+
+
+def model_of(saved: SavedState, plain: Any) -> Any:
+    """From the family's `lazy_init` model to the saved one, quantized and adapted as it was, still without weights."""
+    model = structure.rebuild(plain, saved["structure"])
+    model.generation_config = GenerationConfig(saved["generation_config"])
+    if source := saved["source"]:
+        folder = source["folder"] and Path(source["folder"])
+        model.origin = Untracked(Origin(Source(source["name"], folder, dict(source["hub"]))))
+    # Some weights differ from `param_dtype`, as float32 adapters on a bfloat16 base do.
+    dtypes = {name: leaf.dtype for name, leaf in (saved.shapes(TRAINED) | saved.base().shapes(FROZEN)).items()}
+
+    def as_saved(path: TreePath, value: Any) -> Any:
+        return jax.ShapeDtypeStruct(value.shape, dtypes[join(path)]) if join(path) in dtypes else value
+
+    return tree.map_values(as_saved, model)
+
+
+def restored(state: Any, saved: SavedState, base_fingerprint: str | None = None) -> Any:
+    """`state` with the saved weights, step and seed. `base_fingerprint` is that of its own frozen weights, if known."""
+    graphstate, graphother = saved.read(TRAINED, state.graphstate), state.graphother
+    if saved.has(FROZEN) or tree.is_abstract(graphother):
+        graphother = saved.base().read(FROZEN, graphother)
+    elif saved["base_fingerprint"] != (base_fingerprint or fingerprint(graphother)):
+        raise CheckpointError(
+            f"{saved.folder} was trained on other frozen weights than this model's. Load the same model with the same "
+            "dtype and quantization, or take the run's own: AutoStateForCausalLM.from_pretrained(checkpoint).model."
+        )
+    _check_structure(state.model, saved)
+    counters = {"step": np.int32(saved["step"]), "seed": np.uint32(saved["seed"])}
+    return state.replace(graphstate=graphstate, graphother=graphother, **counters)
+
+
+def _check_structure(model: Any, saved: SavedState) -> None:
+    """Arrays of the right shapes still give another model under another LoRA scale."""
+    differences = _differences(saved["structure"], structure.describe(model))
+    if differences:
+        raise CheckpointError(
+            f"{saved.folder} was saved with other adapter or quantization settings: {some(differences, 3)}. "
+            "Use the same ones, or open it with an AutoState class."
+        )
+
+
+def _differences(saved: Any, own: Any, path: str = "") -> list[str]:
+    if not (isinstance(saved, Mapping) and isinstance(own, Mapping)):
+        return [] if saved == own else [f"{path[1:]} was {saved!r} and is {own!r}"]
+    return [text for key in {**saved, **own} for text in _differences(saved.get(key), own.get(key), f"{path}/{key}")]
+
+
+def optimizer_arrays(opt_state: Any) -> Any:
+    return opt_state.arrays if isinstance(opt_state, SavedOptimizer) else opt_state
+
+
+def restored_optimizer(state: Any, saved: SavedState) -> Any:
+    """The saved optimizer state, shaped as `state.tx` shapes it and laid out as `state`'s own is."""
+    if not saved.has(OPTIMIZER):
+        raise CheckpointError(f"{saved.folder} holds no optimizer state. Start a new one with init_tx.")
+    if state.opt_state is not None and not isinstance(state.opt_state, SavedOptimizer):
+        return saved.read(OPTIMIZER, state.opt_state)
+    shapes = tree.shapes_of(state.graphstate)
+    if state.tx is not None:
+        return saved.read(OPTIMIZER, optimizer_layout.init(state.tx, shapes, shapes))
+    return SavedOptimizer(saved.read(OPTIMIZER, optimizer_layout.place_like(saved.shapes(OPTIMIZER), shapes)))

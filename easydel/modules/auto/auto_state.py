@@ -1,0 +1,167 @@
+"""Open a model, or a folder that `save_state` or the Trainer wrote, as a training state."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from easydel.checkpoints.state_folder import OPTIMIZER, SavedState, holds_state
+from easydel.infra import placing, state_io
+from easydel.infra.base_state import EasyDeLState
+from easydel.infra.factory import module_class
+from easydel.infra.loading import config_from_dict
+from easydel.modules.auto.auto_model import (
+    AutoEasyDeLModelForCausalLM,
+    AutoEasyDeLModelForImageTextToText,
+    AutoEasyDeLModelForSeq2SeqLM,
+    AutoEasyDeLModelForSequenceClassification,
+    AutoEasyDeLModelForSpeechSeq2Seq,
+    AutoEasyDeLModelForZeroShotImageClassification,
+    BaseAutoEasyModel,
+    Placement,
+)
+from easydel.sharding.activations import no_ambient_mesh
+from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis
+from easydel.sharding.placement import PlaceFns
+from easydel.utils import tree
+from easydel.utils.errors import CheckpointError, UnsupportedError
+from easydel.utils.files import StrPath
+from easydel.utils.text import format_count
+
+
+class BaseAutoEasyState:
+    """The states of the models that `model_class` loads."""
+
+    model_class: ClassVar[type[BaseAutoEasyModel]]
+
+    @classmethod
+    def from_config(cls, config: Any, *args: Any, **kwargs: Any) -> EasyDeLState:
+        """A state with random weights. It takes the arguments of the model class's `from_config`."""
+        return cls.model_class.from_config(config, *args, **kwargs).to_state()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: StrPath,
+        device: Any = None,
+        dtype: Any = None,
+        param_dtype: Any = None,
+        precision: Any = None,
+        sharding_axis_dims: Sequence[int] = DEFAULT_AXIS_DIMS,
+        sharding_dcn_axis_dims: Sequence[int] | None = None,
+        sharding_axis_names: Sequence[str] = DEFAULT_AXIS_NAMES,
+        partition_axis: PartitionAxis | None = None,
+        shard_attention_computation: bool = True,
+        shard_fns: PlaceFns | None = None,
+        backend: str | None = None,
+        platform: str | None = None,
+        config_kwargs: Mapping[str, Any] | None = None,
+        auto_shard_model: bool | None = None,
+        partition_rules: Any = None,
+        quantization_method: str | None = None,
+        quantization_block_size: int = 128,
+        from_torch: bool | None = None,
+        *,
+        quantization_pattern: str | None = None,
+        quantize_tensors: bool = True,
+        verbose_params: bool = False,
+        **kwargs: Any,
+    ) -> EasyDeLState:
+        """The arguments are the model class's. The dtypes default to float32, or for a saved state to its own.
+
+        A saved state comes back with its step, seed and moments; `init_tx(tx)` then continues from those moments.
+        """
+        where = {
+            "device": device,
+            "shard_fns": shard_fns,
+            "auto_shard_model": auto_shard_model,
+            "sharding_axis_dims": sharding_axis_dims,
+            "sharding_dcn_axis_dims": sharding_dcn_axis_dims,
+            "sharding_axis_names": sharding_axis_names,
+            "partition_axis": partition_axis,
+            "partition_rules": partition_rules,
+            "shard_attention_computation": shard_attention_computation,
+            "backend": backend,
+            "platform": platform,
+        }
+        how = {
+            "quantization_method": quantization_method,
+            "quantization_block_size": quantization_block_size,
+            "quantization_pattern": quantization_pattern,
+            "quantize_tensors": quantize_tensors,
+            "from_torch": from_torch,
+        }
+        folder = Path(pretrained_model_name_or_path, kwargs.get("subfolder") or "")
+        if from_torch or not holds_state(folder):
+            dtypes = (dtype or jnp.float32, param_dtype or jnp.float32, precision)
+            options = {**where, **how, "config_kwargs": config_kwargs, **kwargs}
+            model = cls.model_class.from_pretrained(
+                pretrained_model_name_or_path, options.pop("device"), *dtypes, **options
+            )
+            state = model.to_state()
+        else:
+            if quantization_method not in (None, "None") or quantization_pattern:
+                raise UnsupportedError(
+                    "A saved state opens as it was saved, so quantization_method and quantization_pattern can't apply. "
+                    "Quantize `state.model` afterwards."
+                )
+            # A state is local, holds no pickle and shows no progress, so these ask for nothing more.
+            met = ("subfolder", "safe", "verbose", "local_files_only", "token", "cache_dir")
+            overrides = {**(config_kwargs or {}), **{name: kwargs[name] for name in kwargs if name not in met}}
+            state = cls._open(SavedState.open(folder), dtype, param_dtype, precision, overrides, where)
+        if verbose_params:
+            print(f"{format_count(sum(value.size for value in state.model.parameters.values()))} parameters")
+        return state
+
+    @classmethod
+    @no_ambient_mesh()
+    def _open(
+        cls, saved: SavedState, dtype: Any, param_dtype: Any, precision: Any, overrides: Any, where: Any
+    ) -> EasyDeLState:
+        task = cls.model_class.model_task
+        if saved["task"] != task:
+            raise CheckpointError(f"{saved.folder} holds a {saved['task']} state, but {cls.__name__} is for {task}.")
+        config, device, shard_fns, shard = Placement.of(config_from_dict(saved["config"]), overrides, **where)
+        plain = module_class(task, config.model_type).lazy_init(
+            config, dtype or saved["dtype"], saved["param_dtype"], precision or saved["precision"]
+        )
+        model = state_io.model_of(saved, plain)
+        model = model if param_dtype is None else model.to_dtype(param_dtype)
+
+        # Planned as shapes, the state is read straight into its shards. A user's functions need real arrays.
+        state = state_io.restored(
+            tree.map_values(placing.placer_for(model, shard=shard, whole=device), model).to_state(), saved
+        )
+        if shard_fns:
+            by_function = placing.placer_for(model, shard_fns, shard=shard, whole=device)
+            placed = tree.map_values(by_function, state.model)
+            state = EasyDeLState.create(model=placed, step=saved["step"], seed=saved["seed"])
+        return state.replace(opt_state=state_io.restored_optimizer(state, saved)) if saved.has(OPTIMIZER) else state
+
+
+class AutoStateForCausalLM(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForCausalLM
+
+
+class AutoStateForSequenceClassification(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForSequenceClassification
+
+
+class AutoStateForSeq2SeqLM(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForSeq2SeqLM
+
+
+class AutoStateForSpeechSeq2Seq(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForSpeechSeq2Seq
+
+
+class AutoStateForImageTextToText(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForImageTextToText
+
+
+class AutoStateForZeroShotImageClassification(BaseAutoEasyState):
+    model_class = AutoEasyDeLModelForZeroShotImageClassification
+
+
+AutoStateForImageSequenceClassification = AutoStateForSequenceClassification  # EasyDeL's name; it is for text

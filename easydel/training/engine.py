@@ -1,0 +1,74 @@
+"""The devices' side of a run: who owns the arrays, and a step that an interrupt can't cut in half."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from easydel.infra.base_state import EasyDeLState
+from easydel.sharding.placement import place
+from easydel.training.step import Batch, StepMetrics, StepOptions, batch_sharding, eval_step, lower_train_step
+from easydel.utils import tree
+
+
+class Engine:
+    """Each step reuses the memory of the state before it. Arrays that anyone else may hold are copied first."""
+
+    def __init__(self, state: EasyDeLState, options: StepOptions, donate: bool) -> None:
+        self.state = state
+        self.options = options
+        self._model = tree.shapes_of(state.model)
+        self._lent = set() if donate else {"graphstate"}
+        self._programs: dict[tuple[int, ...], Any] = {}
+
+    def lend_model(self) -> Any:
+        self._lent.add("graphstate")
+        return self.state.model
+
+    def lend_state(self) -> EasyDeLState:
+        self._lent |= {"graphstate", "opt_state", "step", "seed"}
+        return self.state
+
+    def place(self, batch: Batch) -> Batch:
+        sharding = batch_sharding(self._model, batch["input_ids"].shape)
+        return {name: place(array, sharding) for name, array in batch.items()}
+
+    def prepare(self, batch: Batch) -> None:
+        """The slow part of a step, which is safe to interrupt: compiling for a new shape, and copying what is lent."""
+        if batch["input_ids"].shape not in self._programs:
+            self._programs[batch["input_ids"].shape] = lower_train_step(self.state, batch, self.options).compile()
+        copies = {name: jax.device_put(getattr(self.state, name), may_alias=False) for name in self._lent}
+        self.state, self._lent = self.state.replace(**copies), set()
+
+    def step(self, batch: Batch) -> StepMetrics:
+        """Call it after `prepare`, and `uninterrupted`: until it returns, `state` holds deleted arrays."""
+        program, state = self._programs[batch["input_ids"].shape], self.state
+        trained, metrics = program(state.replace(graphother=None), state.graphother, batch)
+        self.state = trained.replace(graphdef=state.graphdef, graphother=state.graphother)
+        return metrics
+
+    def evaluate(self, batches: Any) -> np.ndarray:
+        """`eval_step`'s sums over all of the batches."""
+        model = self.state.model
+        sums = (eval_step(model, self.place(batches.get(0, index)), self.options) for index in range(len(batches)))
+        return np.sum([np.asarray(part, np.float64) for part in sums], axis=0)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, or a notebook's stop button, until the block ends."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    held = []
+    previous = signal.signal(signal.SIGINT, lambda *_: held.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if held:
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,351 @@
+import copy
+import itertools
+import os
+import shutil
+import signal
+
+import jax
+import numpy as np
+import optax
+import peft
+import pytest
+import torch
+import transformers
+
+import easydel as ed
+from easydel.checkpoints.state_arrays import fingerprint, named_leaves
+from easydel.training import get_last_checkpoint
+from easydel.training.optimizer import make_schedule
+from tiny import Tiny, add_noise, assert_close, load, on_mesh, run_python, token_ids, torch_logits
+
+IDS = token_ids(8, 16)
+ROWS = [{"input_ids": row} for row in IDS.tolist()]
+
+
+def trainer_of(model, output_dir=None, rows=ROWS, extra=None, **settings):
+    settings = {"learning_rate": 1e-2, "logging_steps": 1, "disable_tqdm": True, "max_steps": 4, **settings}
+    return ed.Trainer(model, ed.TrainingArguments(output_dir, **settings), train_dataset=rows, **extra or {})
+
+
+class AtStep(ed.TrainerCallback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            self.action(control, kwargs["trainer"])
+
+
+def stop(control, trainer):
+    control.should_training_stop = True
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """One layer, for tests of the loop itself: most of their time is compiling."""
+    return Tiny.build("llama", tmp_path_factory.mktemp("small"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def adapted(small):
+    return small.model.apply_lora_to_layers(2, "down_proj")
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_ten_adamw_steps_follow_transformers_and_peft(llama, tmp_path, lora):
+    theirs, ours = copy.deepcopy(llama.reference), llama.model
+    if lora:
+        config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj", "down_proj"])
+        theirs = add_noise(peft.get_peft_model(theirs, config), seed=1)
+        theirs.save_pretrained(tmp_path / "adapter")
+        copy.deepcopy(theirs).unload().save_pretrained(tmp_path / "base")
+        ours = on_mesh(load(tmp_path / "base").load_adapter(tmp_path / "adapter"), (1, 2, 4, 1))
+    rows = [{"input_ids": ids, "labels": [-100] * (1 + n) + ids[1 + n :]} for n, ids in enumerate(IDS.tolist())]
+    shared = {
+        "max_steps": 10,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 3e-3,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 3,
+        "weight_decay": 0.5,
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+    trainer = trainer_of(ours, rows=rows, shuffle=False, per_device_train_batch_size=1 if lora else 2, **shared)
+    trainer.train()
+
+    args = transformers.TrainingArguments(
+        tmp_path / "run", per_device_train_batch_size=2, use_cpu=True, save_strategy="no", report_to="none", **shared
+    )
+    reference = transformers.Trainer(theirs, args, train_dataset=rows)
+    reference._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
+    reference.train()
+    logs = [logs for logs in reference.state.log_history if "loss" in logs]
+    assert_close(trainer.history.loss, [each["loss"] for each in logs], 1e-3)
+    assert_close(trainer.history.grad_norm, [each["grad_norm"] for each in logs], 1e-3)
+    assert_close(trainer.history.learning_rate, [each["learning_rate"] for each in logs], 1e-9)
+    assert logs[-2]["loss"] < logs[0]["loss"] - 0.1
+    assert_close(trainer.model(IDS).logits, torch_logits(theirs.eval(), IDS), 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "constant_with_warmup"])
+def test_schedules_are_transformers(kind):
+    ours = make_schedule(ed.TrainingArguments(learning_rate=1.0, lr_scheduler_type=kind, warmup_ratio=0.25), 10)
+    theirs = transformers.get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), 3, 10).lr_lambdas[0]
+    assert_close(ours(np.arange(10)), list(map(theirs, range(10))), 1e-6)
+
+
+ORDERS = list(itertools.permutations(["shard", "quantize", "lora"]))
+
+
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [
+        pytest.param(method, order, marks=() if order == quick else pytest.mark.full, id="-".join([method, *order]))
+        for method, quick in (("nf4", ORDERS[0]), ("8bit", ORDERS[-1]))
+        for order in ORDERS
+    ],
+)
+def test_qlora_trains_the_adapters_alone_and_exports_to_peft(llama, tmp_path, compiles, method, order):
+    transforms = {
+        "shard": lambda model: on_mesh(model, (1, 4, 2, 1)),
+        "quantize": lambda model: model.quantize(method, 16),
+        "lora": lambda model: model.apply_lora_to_layers(4, "q_proj|down_proj", lora_alpha=8),
+    }
+    model = llama.model
+    for name in order:
+        model = transforms[name](model)
+    before = fingerprint(model.graphother)
+    trainer = trainer_of(model, max_steps=20, per_device_train_batch_size=2)
+    trainer.train()
+    assert compiles.count("jit(train_step)") == 1
+    assert trainer.history.loss.iloc[-1] < trainer.history.loss.iloc[0] - 1
+    assert fingerprint(trainer.state.graphother) == before
+    moments = [path for path, leaf in named_leaves(trainer.state.opt_state).items() if leaf.ndim]
+    assert len(moments) == 2 * 2 * 2 * 2
+    assert {path[-1] for path in moments} == {"lora_a", "lora_b"}
+
+    trainer.model.save_adapter(tmp_path / "adapter")
+    trainer.model.remove_lora().to_torch().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    assert_close(
+        trainer.model(IDS).logits, torch_logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), IDS)
+    )
+
+
+def test_a_gathered_model_trains_in_bf16_on_float32_masters_and_stays_as_it_was(small):
+    model = on_mesh(small.model, (1, 8, 1, 1)).gather_model().to_dtype("bf16")
+    before = fingerprint(model)
+    trainer = trainer_of(model, bf16=True, gradient_checkpointing=True, optim="adafactor", learning_rate=1e-4)
+    trainer.train()
+    assert fingerprint(model) == before
+    for path, value in trainer.model.parameters.items():
+        assert value.dtype == np.float32
+        assert len(value.devices()) == 1
+        assert 0 < np.abs(value - model.parameters[path]).max() < 2e-3  # less than bfloat16 can tell apart near 1
+    assert trainer.history.loss.iloc[-1] < trainer.history.loss.iloc[0]
+
+
+def test_what_was_handed_out_is_never_donated_unless_asked(small):
+    model, kept = small.model.apply_lora_to_layers(2, "down_proj"), []
+
+    class Keeper(ed.TrainerCallback):
+        def on_step_end(self, args, state, control, model, trainer):
+            kept.append(trainer.state if state.global_step == 2 else model)
+
+    trainer_of(model, extra={"callbacks": [Keeper]}).train()
+    assert len({fingerprint(each) for each in [model, *kept]}) == 5
+    trainer_of(model, extra={"donate": True}).train()
+    with pytest.raises(ValueError, match="donate=True"):
+        model(IDS)
+    assert np.isfinite(small.model(IDS).logits).all()
+
+
+def test_logging_evaluation_and_callbacks(small, adapted, capsys):
+    events = []
+
+    class Recorder(ed.TrainerCallback):
+        def __getattribute__(self, name):
+            return lambda args, state, control, **kwargs: events.append(f"{name[3:]}@{state.global_step}")
+
+    held_out = [{"input_ids": row[: 5 + 4 * n]} for n, row in enumerate(token_ids(3, 16, seed=1).tolist())]
+    settings = {"logging_steps": 2, "eval_strategy": "epoch", "eval_on_start": True, "per_device_eval_batch_size": 2}
+    trainer = trainer_of(
+        adapted,
+        extra={"eval_dataset": held_out, "optimizers": optax.lion},
+        **settings,
+        max_steps=-1,
+        num_train_epochs=1.5,
+        per_device_train_batch_size=5,
+        disable_tqdm=False,
+    )
+    trainer.add_callback(Recorder())
+    result = trainer.train()
+    assert " ".join(events) == (
+        "train_begin@0 log@0 evaluate@0 step_end@1 step_end@2 epoch_end@2 log@2 log@2 evaluate@2 "
+        "step_end@3 log@3 log@3 evaluate@3 train_end@3"
+    )
+    assert "3/3" in capsys.readouterr().err
+
+    history, losses = trainer.history, trainer.progress.losses
+    assert list(history) == ["step", "epoch", "loss", "eval_loss", "learning_rate", "grad_norm", "tokens_per_second"]
+    assert history[["step", "epoch"]].values.tolist() == [[0, 0], [2, 1], [3, 1.5]]
+    assert history.loss[1:].tolist() == [np.mean(losses[:2]), losses[2]]
+    assert result[:2] == (3, np.mean(losses))
+    each = [small.reference(ids := torch.tensor([row["input_ids"]]), labels=ids).loss.item() for row in held_out]
+    assert_close(history.eval_loss[0], np.average(each, weights=[4, 8, 12]))
+
+
+def test_packing_gives_the_loss_of_the_documents_apart(adapted):
+    rows = [{"input_ids": row[: 3 + n]} for n, row in enumerate(IDS.tolist())]
+    apart, packed = (trainer_of(adapted, rows=rows, packing=packing, max_length=32) for packing in (False, True))
+    packed.train()
+    assert_close(packed.history.loss[0], apart.evaluate(rows)["eval_loss"])
+
+
+def test_a_lora_run_writes_its_base_once_and_keeps_the_last_checkpoints(small, adapted, tmp_path):
+    written = []
+
+    class Watcher(ed.TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            written.append({path: path.stat().st_mtime_ns for path in tmp_path.glob("base-*/**/*")})
+
+    settings = {"max_steps": 5, "save_steps": 2, "save_total_limit": 2}
+    trainer = trainer_of(adapted, tmp_path, extra={"callbacks": [Watcher()]}, **settings)
+    trainer.train()
+    base, *checkpoints = sorted(tmp_path.iterdir())
+    assert [path.name for path in checkpoints] == ["checkpoint-4", "checkpoint-5"]
+    assert written[0] and written == written[:1] * 3
+    sizes = [
+        sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) for folder in (base, checkpoints[1])
+    ]
+    assert sizes[1] < sizes[0] / 5
+    opened = ed.AutoStateForCausalLM.from_pretrained(get_last_checkpoint(tmp_path))
+    assert fingerprint(opened.model) == fingerprint(trainer.model)
+
+    with pytest.raises(FileExistsError, match="earlier run, up to checkpoint-5"):
+        trainer_of(adapted, tmp_path).train()
+    with pytest.raises(ed.CheckpointError, match="other frozen weights"):
+        trainer_of(adapted.quantize("8bit"), tmp_path).train(True)
+    with pytest.raises(ed.CheckpointError, match="rows_per_step was 8, and is now 4"):
+        trainer_of(adapted, tmp_path, per_device_train_batch_size=4).train(True)
+    with pytest.raises(ed.CheckpointError, match="train_dataset was"):
+        trainer_of(adapted, tmp_path, rows=ROWS[1:]).train(True)
+    with pytest.raises(ed.CheckpointError, match="no checkpoint in"):
+        trainer_of(adapted, tmp_path / "empty").train(True)
+
+    shutil.rmtree(base)
+    with pytest.raises(ed.CheckpointError, match="are not beside"):
+        ed.AutoStateForCausalLM.from_pretrained(checkpoints[1])
+    assert fingerprint(adapted.to_state().load_state(checkpoints[1]).model) == fingerprint(trainer.model)
+    trainer_of(adapted, tmp_path, max_steps=1, overwrite_output_dir=True, save_base=False).train()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+RESUMABLE = """
+import sys, numpy as np, easydel as ed
+
+def resumable(model, output_dir):
+    rows = [{"input_ids": row} for row in np.random.default_rng(0).integers(0, 257, (8, 16)).tolist()]
+    args = ed.TrainingArguments(
+        output_dir, max_steps=6, save_steps=3, per_device_train_batch_size=2, learning_rate=1e-2, warmup_steps=4,
+        weight_decay=0.1, logging_steps=2, disable_tqdm=True,
+    )
+    model = ed.AutoEasyDeLModelForCausalLM.from_pretrained(model, verbose=False)
+    return ed.Trainer(model, args, train_dataset=rows)
+"""
+
+
+@pytest.mark.slow
+def test_resuming_in_a_new_process_is_bit_exact(tmp_path):
+    deep = Tiny.build("gpt2", tmp_path / "model", n_layer=12, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.1)
+    exec(RESUMABLE, scope := {})
+    whole = scope["resumable"](deep.folder, tmp_path / "whole")
+    whole.train()
+    shutil.copytree(tmp_path / "whole/checkpoint-3", tmp_path / "parts/checkpoint-3")
+    code = RESUMABLE + "ed.simulate_devices(8)\nresumable(*sys.argv[1:]).train(resume_from_checkpoint=True)"
+    run_python(code, deep.folder, tmp_path / "parts")
+
+    parts = scope["resumable"](deep.folder, tmp_path / "parts")
+    assert parts.train(True).global_step == 6
+    assert fingerprint(parts.state) == fingerprint(whole.state)
+    assert parts.progress.losses == whole.progress.losses
+    assert parts.history.drop(columns="tokens_per_second").equals(whole.history.drop(columns="tokens_per_second"))
+
+
+def test_each_step_draws_new_dropout_masks(small):
+    model = small.model.apply_lora_to_layers(2, "down_proj", lora_dropout=0.5)
+    model = model.merge_lora_params(
+        jax.tree.map(lambda leaf: np.full(leaf.shape, 0.2, np.float32), model.split_lora_params())
+    )
+    trainer = trainer_of(model, rows=ROWS[:1], learning_rate=0.0)
+    trainer.train()
+    assert len(set(trainer.progress.losses)) == 4
+
+
+def test_an_interrupt_inside_a_step_leaves_a_model_and_training_goes_on(adapted, monkeypatch):
+    whole, cut = trainer_of(adapted), trainer_of(adapted)
+    whole.train()
+
+    def interrupt_the_next_step(control, trainer):
+        ((shape, program),) = trainer._engine._programs.items()
+
+        def interrupted(*args):
+            results, trainer._engine._programs[shape] = program(*args), program
+            os.kill(os.getpid(), signal.SIGINT)  # the old state is donated, and the new one not yet stored
+            return results
+
+        trainer._engine._programs[shape] = interrupted
+
+    cut.add_callback(AtStep(1, interrupt_the_next_step))
+    with pytest.raises(KeyboardInterrupt):
+        cut.train()
+    assert cut.state.step == cut.progress.global_step == 2
+    assert np.isfinite(cut.model(IDS).logits).all()
+    cut.add_callback(AtStep(3, stop))
+    assert cut.train().global_step == 3
+    assert cut.train().global_step == 4
+    assert fingerprint(cut.state) == fingerprint(whole.state)
+
+
+@pytest.mark.parametrize(("rate", "kept", "message"), [(1e38, 3, "Step 4 is not finite"), (np.nan, 2, "not saved")])
+def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(adapted, tmp_path, rate, kept, message):
+    tx = optax.sgd(lambda step: jax.numpy.where(step < 2, 1e-2, rate))
+    trainer = trainer_of(
+        adapted, tmp_path, extra={"optimizers": tx}, learning_rate=5e-5, save_steps=1, save_total_limit=1
+    )
+    with pytest.raises(FloatingPointError, match=message):
+        trainer.train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{kept}"]
+    opened = ed.AutoStateForCausalLM.from_pretrained(tmp_path / f"checkpoint-{kept}")
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(opened))
+    assert trainer.state.step == 3
+    assert (fingerprint(trainer.model) == fingerprint(opened.model)) == (kept == 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fp16": True}, "bf16"),
+        ({"report_to": "wandb"}, "on_log"),
+        ({"optim": "paged_adamw_8bit"}, "is not one of"),
+        ({"eval_strategy": "step"}, "is not one of"),
+        ({"learning_rate": "2e-4"}, "learning_rate must be"),
+        ({"gradient_accumulation_steps": 0}, "gradient_accumulation_steps must be"),
+        ({"logging_steps": 2.5}, "logging_steps must be"),
+        ({"lr_scheduler_type": "constant", "warmup_steps": 5}, "constant_with_warmup"),
+        ({"save_steps": 5}, "no output_dir"),
+        ({"eval_steps": 5}, "no eval_dataset"),
+        ({"optim": "sgd", "adam_beta1": 0.5}, "adam_beta1=0.5 would have no effect"),
+        ({"extra": {"optimizers": optax.lion(1e-3)}}, "learning_rate=0.01 would have no effect"),
+        ({"extra": {"optimizers": optax.lion}, "weight_decay": 0.1}, "weight_decay=0.1 would have no effect"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_by_name(adapted, settings, message):
+    with pytest.raises(ValueError, match=message):
+        trainer_of(adapted, **settings)
+
+
+def test_a_quantized_model_without_adapters_is_warned_of(small):
+    with pytest.warns(ed.EasyDeLWarning, match="apply_lora_to_layers"):
+        trainer_of(small.model.quantize("8bit"))

@@ -29,6 +29,13 @@ class KeyValues(NamedTuple):
         )
 
 
+class Memory(NamedTuple):
+    """A cross-attention layer's cache: the encoder's output, projected once. The beams of a prompt share one row."""
+
+    seen: KeyValues
+    mask: jax.Array  # [B, S]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
@@ -49,7 +56,7 @@ class Cache:
         layers = jax.tree.map(
             lambda entry: entry.padded(capacity) if isinstance(entry, KeyValues) else entry,
             self.layers,
-            is_leaf=lambda entry: isinstance(entry, KeyValues),
+            is_leaf=lambda entry: isinstance(entry, KeyValues | Memory),
         )
         return Cache(layers, jnp.pad(self.mask, [(0, 0), (0, capacity - self.capacity)]), self.length)
 

@@ -19,6 +19,10 @@ class Unreachable(CheckpointError):
     """The Hub could not be asked, and the cache doesn't hold the file."""
 
 
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 @dataclasses.dataclass
 class Source:
     """Files by name, each fetched only when it is asked for."""
@@ -26,6 +30,7 @@ class Source:
     name: str
     folder: Path | None
     hub: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)  # may hold a token
+    pinned: bool = False  # whether a file has come from the Hub, which fixes the commit
 
     @classmethod
     def open(cls, name_or_path: StrPath, **hub: Any) -> "Source":
@@ -63,6 +68,8 @@ class Source:
         return path
 
     def _download(self, filename: str) -> Path | None:
+        if self.pinned and self._known_absent(filename):
+            return None  # a commit never changes, and offline the client would retry for half a minute
         try:
             path = Path(huggingface_hub.hf_hub_download(self.name, filename, **self.hub))
         except errors.LocalEntryNotFoundError as error:
@@ -72,10 +79,14 @@ class Source:
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client's own errors come through too, and the client varies by release
+            if (
+                self.pinned and _status(error) == 404
+            ):  # a mirror doesn't say what is missing, but the repository is there
+                return None
             raise self._explain(error, filename) from error
         # Later files must come from the same commit, even if the branch moves meanwhile.
         commits = (parent.name for parent in path.parents if parent.parent.name == "snapshots")
-        self.hub["revision"] = next(commits, self.hub.get("revision"))
+        self.hub["revision"], self.pinned = next(commits, self.hub.get("revision")), True
         return path
 
     def _known_absent(self, filename: str) -> bool:
@@ -88,7 +99,7 @@ class Source:
 
     def _explain(self, error: BaseException, filename: str) -> CheckpointError:
         sign_in = "sign in with `hf auth login` or pass token="
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = _status(error)
         if isinstance(error, errors.GatedRepoError):
             return CheckpointError(
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, then {sign_in}."

@@ -181,15 +181,14 @@ def upload(save: Callable[[str], None], repo_id: str, private: bool | None, toke
         api = huggingface_hub.HfApi(token=token)
         try:
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            save(folder)
+            done = api.upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=list(_OLD_FILES), **commit)
         except huggingface_hub.errors.HfHubHTTPError as error:
             raise CheckpointError(
-                f"Could not create or open {repo_id} on the Hub ({error}). Sign in with `hf auth login`, or pass a "
-                "token= that may write."
+                f"The Hub refused the upload to {repo_id}. Sign in with `hf auth login`, or pass a token= that may "
+                f"write. It said: {error}"
             ) from error
-        save(folder)
-        return api.upload_folder(
-            repo_id=repo_id, folder_path=folder, delete_patterns=list(_OLD_FILES), **commit
-        ).commit_url
+        return done.commit_url
 
 
 def to_torch(

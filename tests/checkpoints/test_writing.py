@@ -1,0 +1,142 @@
+import json
+import os
+import shutil
+
+import jax
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import easydel as ed
+from easydel.utils import files
+from tiny import Tiny, assert_close, load, on_mesh, run_python, token_ids, torch_logits
+
+IDS = token_ids()
+
+
+def tokenizer_of(*words):
+    vocabulary = tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, words[0])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(vocabulary), chat_template=words[1]
+    )
+
+
+def vocabulary_in(folder):
+    return sorted(transformers.PreTrainedTokenizerFast.from_pretrained(folder).get_vocab())
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_trained_tied_sharded_model_goes_back_whole(tmp_path):
+    tiny = Tiny.build("llama", tmp_path / "source", tie_word_embeddings=True)
+    tokenizer_of("a", "b").save_pretrained(tiny.folder)
+    transformers.GenerationConfig(do_sample=True, temperature=0.3, eos_token_id=[2, 9]).save_pretrained(tiny.folder)
+    model = on_mesh(tiny.model, (1, 2, 2, 2))
+    grads = jax.jit(jax.grad(lambda model: model.compute_loss(input_ids=IDS)[1].loss))(model)
+    model = model.merge_params_dict(optax.tree.add_scale(model.parameters, -0.1, grads.parameters))
+    model.save_pretrained(tmp_path / "export")
+
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    assert not any(report.values())
+    assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    assert_close(torch_logits(theirs, IDS), model(IDS).logits)
+    assert np.abs(torch_logits(theirs, IDS) - tiny.logits(IDS)).max() > 0.1
+    assert (theirs.generation_config.temperature, theirs.generation_config.eos_token_id) == (0.3, [2, 9])
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export").chat_template == "b"
+    assert model.to_torch().generation_config.temperature == 0.3
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_tensor_is_written_exactly(request, tmp_path, family, dtype):
+    tiny = request.getfixturevalue(family)
+    model = tiny.model.to_dtype(dtype)
+    model.save_pretrained(tmp_path)
+    written = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    original, in_memory = safetensors.torch.load_file(tiny.folder / "model.safetensors"), model.to_torch().state_dict()
+    assert written.keys() == original.keys()
+    for key, tensor in original.items():
+        expected = tensor.to(getattr(torch, dtype))
+        assert torch.equal(written[key], expected)
+        assert torch.equal(in_memory[key], expected)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["dtype"] == config["torch_dtype"] == dtype
+    assert not config.keys() & ed.EasyDeLBaseConfigDict.__annotations__.keys()
+
+
+def test_to_torch_is_a_separate_model_and_takes_options(llama):
+    theirs = llama.model.to_torch(attn_implementation="eager", dtype=torch.float64)
+    assert (theirs.config._attn_implementation, theirs.dtype, theirs.training) == ("eager", torch.float64, False)
+    llama.model.to_torch().model.norm.weight.data.zero_()
+    assert_close(llama.model(IDS).logits, torch_logits(theirs, IDS))
+
+
+def test_saving_again_leaves_no_stale_weights_and_keeps_other_files(llama, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    for size, count in (("150KB", 4), ("2GB", 1), (250_000, 2)):
+        llama.model.save_pretrained(tmp_path, max_shard_size=size)
+        assert len(list(tmp_path.glob("*.safetensors"))) == count
+        assert_close(torch_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), IDS), llama.logits(IDS))
+    assert (tmp_path / "README.md").read_text() == "mine"
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
+
+
+def test_which_tokenizer_is_saved(llama, gpt2, tmp_path):
+    source, export = tmp_path / "source", tmp_path / "export"
+    llama.model.save_pretrained(source, tokenizer=tokenizer_of("a", "b"))
+    model = load(source)
+    tokenizer_of("c", "d").save_pretrained(export)
+    model.save_pretrained(export)
+    assert vocabulary_in(export) == ["c", "d"]  # the user's own stays
+    gpt2.model.save_pretrained(export)
+    model.save_pretrained(export)
+    assert vocabulary_in(export) == ["a", "b"]  # another model's doesn't
+    shutil.rmtree(source)
+    with pytest.warns(ed.EasyDeLWarning, match="tokenizer was not saved"):
+        model.save_pretrained(tmp_path / "late")
+
+
+def test_an_interrupted_save_leaves_the_earlier_copy_whole(llama, gpt2, tmp_path, monkeypatch):
+    llama.model.save_pretrained(tmp_path)
+    before, save, calls = contents(tmp_path), safetensors.numpy.save_file, []
+
+    def interrupted(*args, **kwargs):
+        calls.append(save(*args, **kwargs))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(safetensors.numpy, "save_file", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gpt2.model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("operation", range(1, 7))
+def test_a_process_that_dies_at_any_rename_leaves_one_whole_version(tmp_path, operation):
+    old, new = {"a": b"1", "b": b"1", "stale": b"1"}, {"a": b"2", "b": b"2", "c": b"2"}
+    for name, data in old.items():
+        (tmp_path / name).write_bytes(data)
+    code = f"""
+        import os, sys
+        from easydel.utils.files import atomic_files
+        seen = []
+        def die(event, _):
+            if event in ("os.rename", "os.remove") and not seen.append(event) and len(seen) == {operation}:
+                os._exit(0)
+        sys.addaudithook(die)
+        with atomic_files(sys.argv[1], replaces="stale") as staging:
+            for name, data in {new}.items():
+                (staging / name).write_bytes(data)
+        sys.exit("it never died")
+    """
+    run_python(code, tmp_path)
+    files.finish_save(tmp_path)
+    visible = {name: (tmp_path / name).read_bytes() for name in os.listdir(tmp_path) if not name.startswith(".")}
+    assert visible == (old if operation == 1 else new)

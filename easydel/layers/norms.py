@@ -27,6 +27,17 @@ class RMSNorm(Norm):
         return self.unit_rms(x).astype(x.dtype) * value_of(self.scale).astype(x.dtype)
 
 
+class OffsetRMSNorm(RMSNorm):
+    """Gemma's: the weight is the scale's distance from 1."""
+
+    def __init__(self, width: int, eps: float, init: Init) -> None:
+        self.scale = init.constant(0.0, Dim(width))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (self.unit_rms(x) * (1 + value_of(self.scale).astype(jnp.float32))).astype(x.dtype)
+
+
 class LayerNorm(Norm):
     def __init__(self, width: int, eps: float, init: Init) -> None:
         super().__init__(width, eps, init)

@@ -23,8 +23,9 @@ from easydel.layers.stack import Block, subkey
 from easydel.modules.decoder_call import check_batch, run_decoder
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.axes import Dim
+from easydel.utils import tree
 from easydel.utils.errors import UnsupportedError
-from easydel.utils.paths import TreePath
+from easydel.utils.paths import TreePath, as_path
 
 
 class Decoder(EasyDeLBaseModule):
@@ -45,8 +46,13 @@ class Decoder(EasyDeLBaseModule):
     def final_norm(self, hidden: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    @property
+    def token_width(self) -> int:
+        """Of a token's vector and of the final hidden state. Only OPT's differs from `hidden_size`."""
+        return self.config.hidden_size
+
     def get_input_embeddings(self) -> Embed:
-        return getattr(self, self.token_table)
+        return tree.at(self, as_path(self.token_table))
 
     def begin(
         self, inputs: dict[str, Any], cache: Cache | None, capacity: int
@@ -77,7 +83,8 @@ class Decoder(EasyDeLBaseModule):
         return shard.hidden(hidden), context, jax.tree.map(shard.whole, cache)
 
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
-        return check_batch(super().prepare_inputs_for_call(**kwargs), self.config, self.takes_token_types)
+        batch = super().prepare_inputs_for_call(**kwargs)
+        return check_batch(batch, self.config, self.takes_token_types, self.token_width)
 
     @no_ambient_mesh()
     def __call__(
@@ -104,13 +111,19 @@ class CausalLM(EasyDeLBaseModule):
     """A decoder under a language-model head. A family names its `decoder_class`."""
 
     decoder_class: ClassVar[type[Decoder]]
+    head_name: ClassVar[str] = "lm_head"
+    head_bias: ClassVar[bool] = False
     can_generate = True
 
     def build(self, init: Init) -> None:
         config = self.config
         setattr(self, self.base_model_prefix, self.submodel(self.decoder_class, init))
-        D, V = Dim(config.hidden_size, "embed"), Dim(config.vocab_size, "vocab")
-        self.lm_head: Linear | None = None if config.tie_word_embeddings else Linear(D, V, init, bias=False)
+        D, V = Dim(self.decoder.token_width, "embed"), Dim(config.vocab_size, "vocab")
+        setattr(self, self.head_name, None if config.tie_word_embeddings else Linear(D, V, init, bias=self.head_bias))
+
+    @property
+    def untied_head(self) -> Linear | None:
+        return getattr(self, self.head_name)
 
     @property
     def decoder(self) -> Decoder:
@@ -122,8 +135,8 @@ class CausalLM(EasyDeLBaseModule):
 
     @property
     def tied_weights(self) -> Mapping[TreePath, TreePath]:
-        table = (self.base_model_prefix, self.decoder.token_table, "embedding")
-        return {("lm_head", "kernel"): table} if self.lm_head is None else {}
+        table = (self.base_model_prefix, *as_path(self.decoder.token_table), "embedding")
+        return {(self.head_name, "kernel"): table} if self.untied_head is None else {}
 
     @property
     def loss_function(self) -> Callable[..., LossMetrics]:
@@ -146,7 +159,7 @@ class CausalLM(EasyDeLBaseModule):
     @jax.named_scope("lm_head")
     def logits(self, hidden: jax.Array) -> jax.Array:
         """From the last block's output to a score for each token."""
-        head = self.get_input_embeddings().attend if self.lm_head is None else self.lm_head
+        head = self.get_input_embeddings().attend if self.untied_head is None else self.untied_head
         return self.activation_sharding.logits(head(self.final_norm(hidden)))
 
     @no_ambient_mesh()
@@ -187,7 +200,7 @@ class CausalLM(EasyDeLBaseModule):
             raise UnsupportedError("chunked_loss takes neither reduction='none' nor a problem_type. Use compute_loss.")
         targets = next_token_targets(labels, batch, config, self.config.vocab_size)
         stack, done = run_decoder(self, **batch, dropout_key=dropout_key)
-        unread = None if self.lm_head is None else jax.tree.leaves(self.get_input_embeddings())[0]
+        unread = None if self.untied_head is None else jax.tree.leaves(self.get_input_embeddings())[0]
         weights = [jax.lax.stop_gradient(array) if array is unread else array for array in stack.shell.arrays]
 
         def head(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:

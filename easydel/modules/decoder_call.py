@@ -17,14 +17,14 @@ from easydel.utils.tree import is_concrete
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "segment_ids")
 
 
-def check_batch(batch: dict[str, Any], config: Any, takes_token_types: bool) -> dict[str, Any]:
+def check_batch(batch: dict[str, Any], config: Any, takes_token_types: bool, width: int = 0) -> dict[str, Any]:
     """Check each array against the model, and give it the dtype that compiled code expects."""
     if ("input_ids" in batch) == ("inputs_embeds" in batch):
         raise ValueError("Give either input_ids or inputs_embeds.")
     if "input_ids" in batch:
         batch["input_ids"] = as_token_ids(batch["input_ids"], config.vocab_size)
-    elif batch["inputs_embeds"].shape[2:] != (config.hidden_size,):
-        raise ValueError(f"inputs_embeds must have the shape [batch, length, {config.hidden_size}].")
+    elif batch["inputs_embeds"].shape[2:] != (width := width or config.hidden_size,):
+        raise ValueError(f"inputs_embeds must have the shape [batch, length, {width}].")
     B, T = _size(batch)
     cache = batch.get("past_key_values")
     if cache is not None and not (isinstance(cache, Cache) and len(cache.mask) == B):

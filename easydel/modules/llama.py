@@ -1,4 +1,7 @@
-"""Llama (Touvron et al., 2023), and the many models that share its shape, such as SmolLM2 and TinyLlama."""
+"""Llama (Touvron et al., 2023), and the many models that share its shape, such as SmolLM2 and TinyLlama.
+
+Its relatives subclass what is here, and override what differs.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -14,6 +17,7 @@ from easydel.layers.init import Init
 from easydel.layers.linear import Embed, Linear
 from easydel.layers.mlp import GatedMLP
 from easydel.layers.norms import RMSNorm
+from easydel.layers.rotary import Rope
 from easydel.layers.stack import Block
 from easydel.modules.decoder import CausalLM, Decoder
 from easydel.modules.rotary_config import RotaryConfig
@@ -55,6 +59,17 @@ class LlamaConfig(RotaryConfig):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def attention_scale(self) -> float:
+        return self.head_size**-0.5
+
+    def window_at(self, depth: int) -> int | None:
+        """How many positions a query of this layer sees; None for all."""
+        return None
+
+    def rope_at(self, depth: int) -> Rope | None:
+        return self.rope
+
     def check(self) -> None:
         self.require_positive("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
         self.require_positive("num_attention_heads", "num_key_value_heads", "max_position_embeddings")
@@ -64,31 +79,54 @@ class LlamaConfig(RotaryConfig):
             self.require_multiple("hidden_size", of="num_attention_heads")
         super().check()
 
+    def to_dict(self) -> dict[str, Any]:
+        """Some relatives in transformers take a null `head_dim` for the size itself."""
+        return {key: value for key, value in super().to_dict().items() if (key, value) != ("head_dim", None)}
+
 
 class LlamaAttention(nnx.Module):
-    def __init__(self, config: LlamaConfig, init: Init) -> None:
-        self.head_size, self.rope = config.head_size, config.rope
+    def __init__(self, config: LlamaConfig, depth: int, init: Init) -> None:
+        self.head_size, self.rope = config.head_size, config.rope_at(depth)
         D = Dim(config.hidden_size, "embed")
         HK = Dim.of_heads(config.num_attention_heads, size=self.head_size)
         GK = Dim.of_heads(config.kv_heads, size=self.head_size, axis="kv_heads")
+        self.build(config, D, HK, GK, init)
+        window = config.window_at(depth)
+        self.attend = Attend(config.attention_scale, init, dropout=config.attention_dropout, window=window)
+
+    def build(self, config: LlamaConfig, D: Dim, HK: Dim, GK: Dim, init: Init) -> None:
         self.q_proj = Linear(D, HK, init, bias=config.attention_bias)
         self.k_proj = Linear(D, GK, init, bias=config.attention_bias)
         self.v_proj = Linear(D, GK, init, bias=config.attention_bias)
         self.o_proj = Linear(HK, D, init, bias=config.attention_bias)
-        self.attend = Attend(self.head_size**-0.5, init, dropout=config.attention_dropout)
+
+    def heads(self, x: jax.Array) -> Sequence[jax.Array]:
+        """Queries [B, T, H, K], and keys and values [B, T, G, K]."""
+        return [split_heads(project(x), self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj)]
+
+    def output(self, x: jax.Array) -> jax.Array:
+        return self.o_proj(x)
 
     def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
-        q, k, v = (split_heads(project(x), self.head_size) for project in (self.q_proj, self.k_proj, self.v_proj))
-        out, cache = self.attend(context.rotate(q, self.rope), context.rotate(k, self.rope), v, context, cache)
-        return self.o_proj(out), cache
+        q, k, v = self.heads(x)
+        if self.rope is not None:
+            q, k = context.rotate(q, self.rope), context.rotate(k, self.rope)
+        out, cache = self.attend(q, k, v, context, cache)
+        return self.output(out), cache
 
 
 class LlamaBlock(Block):
-    def __init__(self, config: LlamaConfig, init: Init) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
-        self.self_attn = LlamaAttention(config, init)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
-        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, init, bias=config.mlp_bias)
+    attention_class: ClassVar[type[LlamaAttention]] = LlamaAttention
+    norm_class: ClassVar[type[RMSNorm]] = RMSNorm
+
+    def __init__(self, config: LlamaConfig, depth: int, init: Init) -> None:
+        self.input_layernorm = self.norm_class(config.hidden_size, config.rms_norm_eps, init)
+        self.self_attn = self.attention_class(config, depth, init)
+        self.post_attention_layernorm = self.norm_class(config.hidden_size, config.rms_norm_eps, init)
+        self.mlp = self.make_mlp(config, depth, init)
+
+    def make_mlp(self, config: LlamaConfig, depth: int, init: Init) -> Any:
+        return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, init, bias=config.mlp_bias)
 
     def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
@@ -98,12 +136,13 @@ class LlamaBlock(Block):
 
 @register_module(TaskType.BASE_MODULE, LlamaConfig)
 class LlamaModel(Decoder):
+    block_class: ClassVar[Any] = LlamaBlock
     ignored_keys = Decoder.ignored_keys + _OLD_BUFFERS
 
     def build(self, init: Init) -> None:
         config = self.config
         self.embed_tokens = Embed(Dim(config.vocab_size, "vocab"), Dim(config.hidden_size, "embed"), init)
-        self.layers = nnx.data([LlamaBlock(config, init) for _ in range(config.num_hidden_layers)])
+        self.layers = nnx.data([self.block_class(config, depth, init) for depth in range(config.num_hidden_layers)])
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
 
     @property
@@ -116,5 +155,5 @@ class LlamaModel(Decoder):
 
 @register_module(TaskType.CAUSAL_LM, LlamaConfig)
 class LlamaForCausalLM(CausalLM):
-    decoder_class = LlamaModel
+    decoder_class: ClassVar[type[Decoder]] = LlamaModel
     ignored_keys = _OLD_BUFFERS

@@ -5,7 +5,10 @@ from typing import Any
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.layers.rotary import Rope
+from easydel.utils.errors import UnsupportedError
 from easydel.utils.frozen import thaw
+
+_MOVED = {"rope_theta", "partial_rotary_factor"}  # at the top in version 4, and in `rope_parameters` in version 5
 
 
 class RotaryConfig(EasyDeLBaseConfig):
@@ -16,17 +19,22 @@ class RotaryConfig(EasyDeLBaseConfig):
     rope_scaling: Mapping[str, Any] | None = None
 
     def check(self) -> None:
+        for name, neutral in self.refused.items():  # a relative may refuse a field that it inherits
+            if vars(self).get(name, neutral) != neutral:
+                raise UnsupportedError(f"{self.model_type} does not support {name}={getattr(self, name)!r}.")
+        if not 0 < self.rotary_size <= self.head_size:
+            raise ValueError("The config's partial_rotary_factor must be above 0 and at most 1.")
         self.ropes  # noqa: B018  (building them refuses a scaling that isn't supported)
 
     @property
     def rotary_size(self) -> int:
         """How many of each head's features turn."""
-        return self.head_size
+        return int(self.head_size * vars(self).get("partial_rotary_factor", 1))
 
     @property
     def rope(self) -> Rope:
         scaling = dict(self.rope_scaling or {})
-        if scaling and (trained := self.extras.get("original_max_position_embeddings")):
+        if scaling and (trained := getattr(self, "original_max_position_embeddings", None)):
             scaling["original_max_position_embeddings"] = trained  # where Phi-3 and its converts keep it
         return Rope.from_scaling(self.rotary_size, self.rope_theta, self.max_position_embeddings, scaling)
 
@@ -36,7 +44,8 @@ class RotaryConfig(EasyDeLBaseConfig):
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
-        return thaw({**(self.rope_scaling or {}), "rope_type": self.rope.rope_type, "rope_theta": self.rope_theta})
+        shared = {name: value for name, value in vars(self).items() if name in _MOVED}
+        return thaw({**(self.rope_scaling or {}), "rope_type": self.rope.rope_type, **shared})
 
     @classmethod
     def respell(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +53,7 @@ class RotaryConfig(EasyDeLBaseConfig):
         newer = settings.pop("rope_parameters", None)
         if not (scaling := dict(settings.get("rope_scaling") or newer or {})):
             return settings
-        for name in scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
+        for name in scaling.keys() & _MOVED:
             settings[name] = scaling.pop(name)
         kind = scaling.setdefault("rope_type", scaling.pop("type", "default"))
         return settings | {"rope_scaling": None if kind == "default" else scaling}

@@ -1,6 +1,7 @@
 """The map between a model's paths and a checkpoint's keys. Import and export both use it."""
 
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +33,10 @@ class Checkpointed(Protocol):
     @property
     def ignored_keys(self) -> tuple[str, ...]:
         """Regexes for keys that checkpoints hold and the model doesn't need, such as old mask buffers."""
+
+    @property
+    def key_spellings(self) -> tuple[tuple[str, str], ...]:
+        """`(regex, replacement)` pairs that turn the keys of other releases' checkpoints into this model's."""
 
     @property
     def tied_weights(self) -> Mapping[TreePath, TreePath]:
@@ -80,6 +85,12 @@ def locate(entry: Entry, keys: Container[str], base_model_prefix: str) -> Entry 
     prefix = f"{base_model_prefix}."
     spellings = (entry.key, entry.key.removeprefix(prefix), prefix + entry.key)
     return next((entry._replace(key=key) for key in spellings if key in keys), None)
+
+
+def respell(key: str, spellings: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in spellings:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def tied_entry(duplicate: TreePath, native: bool) -> Entry:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, locate, native_key_map, tied_entry
+from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, locate, native_key_map, respell, tied_entry
 from easydel.checkpoints.weight_files import Weights
 from easydel.formats.quantized import Format, QuantizedArray
 from easydel.utils import tree
@@ -40,29 +42,41 @@ class TiedWeightsDiffer(CheckpointError):
 
 
 class Reader:
-    """One checkpoint read into one model. Names and shapes are all checked before the first tensor is read."""
+    """One checkpoint read into one model. Names and shapes are all checked before the first tensor is read.
 
-    def __init__(self, model: Any, weights: Weights, origin: str) -> None:
+    A module of `new_head` starts random if the file lacks all of it, or with `resize_head` has it in another size.
+    """
+
+    def __init__(
+        self, model: Any, weights: Weights, origin: str, new_head: Sequence[str] = (), resize_head: bool = False
+    ) -> None:
         self._model: Checkpointed = model
         self._tensors, self._origin = weights.tensors, origin
-        self._targets = tree.values(model)
+        self._targets, self._std = tree.values(model), model.config.initializer_range
+        self._keys = {respell(key, model.key_spellings): key for key in self._tensors}
         usual = native_key_map(model) if weights.native else key_map(model)
         self.entries = {path: found for path, entry in usual.items() if (found := self._locate(entry))}
         repeats = self._match_tied(weights.native)
-        self._check({path: entry for path, entry in usual.items() if path not in self.entries})
+        heads = [[path for path in usual if join(path, ".").startswith(f"{name}.")] for name in new_head]
+        replaced = self._drop_misfits([path for head in heads for path in head], resize_head)
+        self._new = [path for head in heads if not self.entries.keys() & head for path in head]
+        self._new += [path for path in replaced if path not in self._new]
+        self._check({path: entry for path, entry in usual.items() if path not in (self.entries.keys() | self._new)})
 
-        used = {entry.key for entry in self.entries.values()} | repeats
+        used = {entry.key for entry in self.entries.values()} | repeats | set(replaced.values())
         self.report = LoadReport(
             loaded=tuple(map(join, self.entries)),
             renamed={entry.key: join(path) for path, entry in self.entries.items() if entry.key != usual[path].key},
             tied={join(duplicate): join(stored) for duplicate, stored in model.tied_weights.items()},
-            skipped=self._skip([key for key in self._tensors if key not in used]),
+            skipped=self._skip([key for key in self._tensors if key not in used])
+            | dict.fromkeys(replaced.values(), "another size"),
+            initialized=tuple(map(join, self._new)),
         )
 
     @property
     def paths(self) -> list[TreePath]:
         """The largest come first, while there is most room to stage them."""
-        return sorted(self.entries, key=lambda path: -self._targets[path].size)
+        return sorted([*self.entries, *self._new], key=lambda path: -self._targets[path].size)
 
     @property
     def formats(self) -> dict[TreePath, Format]:
@@ -71,6 +85,8 @@ class Reader:
 
     def read(self, path: TreePath) -> Any:
         """One weight on the host, in our axis order and the model's dtype."""
+        if path in self._new:
+            return self._draw(path)
         value, key = self._read(self.entries[path]), self.entries[path].key
         if isinstance(value, QuantizedArray):
             return value
@@ -79,7 +95,30 @@ class Reader:
         return cast(value, self._model.param_dtype, key)
 
     def _locate(self, entry: Entry) -> Entry | None:
-        return locate(entry, self._tensors, self._model.base_model_prefix)
+        found = locate(entry, self._keys, self._model.base_model_prefix)
+        return found and found._replace(key=self._keys[found.key])
+
+    def _draw(self, path: TreePath) -> np.ndarray:
+        """Seeded by the path, so that every host and mesh starts from the same head."""
+        shape, random = self._targets[path].shape, np.random.default_rng(zlib.crc32(join(path).encode()))
+        values = random.normal(0, self._std, shape) if len(shape) > 1 else np.full(shape, path[-1] == "scale")
+        return values.astype(self._model.param_dtype)
+
+    def _drop_misfits(self, head: list[TreePath], allowed: bool) -> dict[TreePath, str]:
+        """Forget the head's tensors that were made for another number of labels, and give their keys."""
+        misfits = {
+            path: entry.key
+            for path in head
+            if (entry := self.entries.get(path))
+            and entry.file_shape(self._targets[path].shape) != self._tensors[entry.key].shape
+        }
+        if misfits and not allowed:
+            raise CheckpointError(
+                f"The head in {self._origin} has another number of labels: {some(misfits.values())}. Leave num_labels "
+                "out to keep it, or pass ignore_mismatched_sizes=True to replace it with a new one."
+            )
+        self.entries = {path: entry for path, entry in self.entries.items() if path not in misfits}
+        return misfits
 
     def _match_tied(self, native: bool) -> set[str]:
         """The keys that only repeat another. A tied weight may be stored under either name, or both."""

@@ -4,7 +4,7 @@ import builtins
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -60,6 +60,8 @@ class EasyDeLBaseModule(nnx.Module):
     base_model_prefix: ClassVar[str] = "model"
     ignored_keys: ClassVar[tuple[str, ...]] = ()
     heads_and_routers: ClassVar[tuple[str, ...]] = (r"^lm_head$",)  # regexes; quantization and LoRA spare these
+    new_head: ClassVar[tuple[str, ...]] = ()  # modules that start random if the checkpoint has none of their tensors
+    key_spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): from other keys to this model's
     can_generate: ClassVar[bool] = False
 
     def __init__(
@@ -87,6 +89,10 @@ class EasyDeLBaseModule(nnx.Module):
 
     def build(self, init: Init) -> None:
         """A family makes its layers here."""
+
+    def fitted_to(self, keys: Iterable[str]) -> Self:
+        """This `lazy_init` model without the optional parts that a checkpoint with these keys lacks."""
+        return self
 
     def submodel(self, cls: Callable[..., Any], init: Init, config: EasyDeLBaseConfig | None = None) -> Any:
         """A model within this one, such as the trunk under a head."""

@@ -25,7 +25,8 @@ from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import read_json
 from easydel.utils.frozen import Untracked
-from easydel.utils.paths import TreePath
+from easydel.utils.paths import TreePath, as_path
+from easydel.utils.text import some
 
 
 def config_from_dict(document: Mapping[str, Any]) -> EasyDeLBaseConfig:
@@ -72,6 +73,7 @@ def load_weights(
     from_torch: bool | None,
     safe: bool,
     verbose: bool,
+    resize_head: bool = False,
 ) -> Any:
     """Fill a `lazy_init` model, quantizing the weights that `choose_formats` picks as they arrive."""
     base = _base_of(source)
@@ -83,12 +85,14 @@ def load_weights(
 
     weights = open_weights(base, from_torch, safe)
     weights = weights._replace(tensors=unpack(weights.tensors))
+    if (fitted := model.fitted_to(weights.tensors)) is not model:
+        model, formats = fitted, choose_formats(fitted)
     try:
-        reader = Reader(model, weights, base.name)
+        reader = Reader(model, weights, base.name, model.new_head, resize_head)
     except TiedWeightsDiffer as error:
         warn(f"{error} Both were loaded, as transformers does.")
         model = model.untie()
-        reader, formats = Reader(model, weights, base.name), choose_formats(model)
+        reader, formats = Reader(model, weights, base.name, model.new_head, resize_head), choose_formats(model)
     model = with_formats(with_formats(model, reader.formats), formats)
     placer = placing.placer_for(model, shard_fns, shard=shard, whole=device)
 
@@ -106,7 +110,13 @@ def load_weights(
     model = tree.with_values(model, values)
     model.origin = Untracked(Origin(base, reader.report))
     model.generation_config = _read_generation_config(base) or model.generation_config
-    return load_adapter(model, source, safe) if _has_adapter(source) else model
+    random = reader.report.initialized
+    if _has_adapter(source):
+        model = load_adapter(model, source, safe)
+        random = tuple(path for path in random if as_path(path) not in tree.find(model, tree.TRAINED))
+    if random:
+        warn(f"{base.name} has no weights for {some(random)}, so they start random. Train the model before using it.")
+    return model
 
 
 def _read_generation_config(source: Source) -> GenerationConfig | None:

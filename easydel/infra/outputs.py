@@ -39,3 +39,15 @@ class CausalLMOutput(ModelOutput):
     logits: jax.Array
     past_key_values: Cache | None = None
     hidden_states: tuple[jax.Array, ...] | None = None
+
+
+class SequenceClassifierOutput(ModelOutput):
+    loss: jax.Array | None
+    logits: jax.Array
+    hidden_states: tuple[jax.Array, ...] | None = None
+
+
+class PooledOutput(ModelOutput):
+    last_hidden_state: jax.Array
+    pooler_output: jax.Array | None = None
+    hidden_states: tuple[jax.Array, ...] | None = None

@@ -72,18 +72,14 @@ class Source:
             return None  # a commit never changes, and offline the client would retry for half a minute
         try:
             path = Path(huggingface_hub.hf_hub_download(self.name, filename, **self.hub))
-        except errors.LocalEntryNotFoundError as error:
-            if self._known_absent(filename):
-                return None
-            raise self._explain(error.__cause__ or error, filename) from error
-        except errors.EntryNotFoundError:
-            return None
         except Exception as error:  # the HTTP client's own errors come through too, and the client varies by release
-            if (
-                self.pinned and _status(error) == 404
-            ):  # a mirror doesn't say what is missing, but the repository is there
+            uncached = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = (uncached and error.__cause__) or error
+            absent = self._known_absent(filename) if uncached else isinstance(error, errors.EntryNotFoundError)
+            # A mirror's 404 doesn't say what is missing, but an earlier file has shown that the repository is there.
+            if absent or (self.pinned and _status(cause) == 404):
                 return None
-            raise self._explain(error, filename) from error
+            raise self._explain(cause, filename) from error
         # Later files must come from the same commit, even if the branch moves meanwhile.
         commits = (parent.name for parent in path.parents if parent.parent.name == "snapshots")
         self.hub["revision"], self.pinned = next(commits, self.hub.get("revision")), True

@@ -27,11 +27,76 @@ if TYPE_CHECKING:
         AutoEasyDeLConfig,
         AutoEasyDeLModel,
         AutoEasyDeLModelForCausalLM,
+        AutoEasyDeLModelForImageTextToText,
+        AutoEasyDeLModelForSeq2SeqLM,
+        AutoEasyDeLModelForSequenceClassification,
+        AutoEasyDeLModelForSpeechSeq2Seq,
+        AutoEasyDeLModelForZeroShotImageClassification,
         BaseAutoEasyModel,
     )
-    from easydel.modules.auto.auto_state import AutoStateForCausalLM, BaseAutoEasyState
-    from easydel.modules.gpt2 import GPT2Config, GPT2LMHeadModel, GPT2Model
-    from easydel.modules.llama import LlamaConfig, LlamaForCausalLM, LlamaModel
+    from easydel.modules.auto.auto_state import (
+        AutoStateForCausalLM,
+        AutoStateForImageSequenceClassification,
+        AutoStateForImageTextToText,
+        AutoStateForSeq2SeqLM,
+        AutoStateForSequenceClassification,
+        AutoStateForSpeechSeq2Seq,
+        AutoStateForZeroShotImageClassification,
+        BaseAutoEasyState,
+    )
+    from easydel.modules.gemma import GemmaConfig, GemmaForCausalLM, GemmaForSequenceClassification, GemmaModel
+    from easydel.modules.gemma2 import Gemma2Config, Gemma2ForCausalLM, Gemma2ForSequenceClassification, Gemma2Model
+    from easydel.modules.gemma3_text import (
+        Gemma3ForCausalLM,
+        Gemma3TextConfig,
+        Gemma3TextForSequenceClassification,
+        Gemma3TextModel,
+    )
+    from easydel.modules.gpt2 import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel, GPT2Model
+    from easydel.modules.gpt_neox import (
+        GPTNeoXConfig,
+        GPTNeoXForCausalLM,
+        GPTNeoXForSequenceClassification,
+        GPTNeoXModel,
+    )
+    from easydel.modules.granite import (
+        GraniteConfig,
+        GraniteForCausalLM,
+        GraniteForSequenceClassification,
+        GraniteModel,
+    )
+    from easydel.modules.llama import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel
+    from easydel.modules.mistral import (
+        MistralConfig,
+        MistralForCausalLM,
+        MistralForSequenceClassification,
+        MistralModel,
+    )
+    from easydel.modules.mixtral import (
+        MixtralConfig,
+        MixtralForCausalLM,
+        MixtralForSequenceClassification,
+        MixtralModel,
+    )
+    from easydel.modules.olmo2 import Olmo2Config, Olmo2ForCausalLM, Olmo2ForSequenceClassification, Olmo2Model
+    from easydel.modules.opt import OPTConfig, OPTForCausalLM, OPTForSequenceClassification, OPTModel
+    from easydel.modules.phi import PhiConfig, PhiForCausalLM, PhiForSequenceClassification, PhiModel
+    from easydel.modules.phi3 import Phi3Config, Phi3ForCausalLM, Phi3ForSequenceClassification, Phi3Model
+    from easydel.modules.qwen2 import Qwen2Config, Qwen2ForCausalLM, Qwen2ForSequenceClassification, Qwen2Model
+    from easydel.modules.qwen3 import Qwen3Config, Qwen3ForCausalLM, Qwen3ForSequenceClassification, Qwen3Model
+    from easydel.modules.qwen3_moe import (
+        Qwen3MoeConfig,
+        Qwen3MoeForCausalLM,
+        Qwen3MoeForSequenceClassification,
+        Qwen3MoeModel,
+    )
+    from easydel.modules.rwkv import RwkvConfig, RwkvForCausalLM, RwkvModel
+    from easydel.modules.smollm3 import (
+        SmolLM3Config,
+        SmolLM3ForCausalLM,
+        SmolLM3ForSequenceClassification,
+        SmolLM3Model,
+    )
     from easydel.quantization.quantizer import EasyQuantizer
     from easydel.sharding.axes import PartitionAxis
     from easydel.sharding.devices import simulate_devices

@@ -11,6 +11,7 @@ from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.init import Init
 from easydel.layers.linear import Embed
 from easydel.layers.norms import OffsetRMSNorm
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
 from easydel.sharding.axes import Dim
 
@@ -68,3 +69,8 @@ class GemmaModel(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, GemmaConfig)
 class GemmaForCausalLM(LlamaForCausalLM):
     decoder_class = GemmaModel
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, GemmaConfig)
+class GemmaForSequenceClassification(DecoderClassifier):
+    trunk_class = GemmaModel

@@ -11,6 +11,7 @@ from easydel.layers.cache import KeyValues
 from easydel.layers.context import Context
 from easydel.layers.init import Init
 from easydel.layers.mlp import GatedMLP
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.gemma import GemmaBlock, GemmaConfig, GemmaModel
 from easydel.modules.llama import LlamaConfig, LlamaForCausalLM
 from easydel.modules.window_config import WindowConfig
@@ -76,3 +77,8 @@ class Gemma2ForCausalLM(LlamaForCausalLM):
     def logits(self, hidden: jax.Array) -> jax.Array:
         logits, cap = super().logits(hidden), self.config.final_logit_softcapping
         return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, Gemma2Config)
+class Gemma2ForSequenceClassification(DecoderClassifier):
+    trunk_class = Gemma2Model

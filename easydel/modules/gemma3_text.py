@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.norms import OffsetRMSNorm
 from easydel.layers.rotary import Rope
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.gemma2 import Gemma2Block, Gemma2Config, Gemma2ForCausalLM, Gemma2Model
 from easydel.modules.qwen3 import Qwen3Attention
 from easydel.modules.window_config import FULL, SLIDING
@@ -75,3 +76,8 @@ class Gemma3TextModel(Gemma2Model):
 @register_module(TaskType.CAUSAL_LM, Gemma3TextConfig)
 class Gemma3ForCausalLM(Gemma2ForCausalLM):
     decoder_class = Gemma3TextModel
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, Gemma3TextConfig)
+class Gemma3TextForSequenceClassification(DecoderClassifier):
+    trunk_class = Gemma3TextModel

@@ -20,6 +20,7 @@ from easydel.layers.mlp import Activation
 from easydel.layers.norms import LayerNorm
 from easydel.layers.stack import Block
 from easydel.modules.decoder import CausalLM, Decoder
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.sharding.axes import Dim
 
 _OLD_BUFFERS = (r"\.attn\.(masked_)?bias$",)
@@ -141,3 +142,8 @@ class GPT2LMHeadModel(CausalLM):
     decoder_class = GPT2Model
     base_model_prefix = "transformer"
     ignored_keys = _OLD_BUFFERS
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, GPT2Config)
+class GPT2ForSequenceClassification(DecoderClassifier):
+    trunk_class = GPT2Model

@@ -6,6 +6,7 @@ from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.cache import KeyValues
 from easydel.layers.context import Context
 from easydel.layers.init import Init
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
 
 
@@ -46,3 +47,8 @@ class GraniteForCausalLM(LlamaForCausalLM):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         return super().logits(hidden) / self.config.logits_scaling
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, GraniteConfig)
+class GraniteForSequenceClassification(DecoderClassifier):
+    trunk_class = GraniteModel

@@ -20,6 +20,7 @@ from easydel.layers.norms import RMSNorm
 from easydel.layers.rotary import Rope
 from easydel.layers.stack import Block
 from easydel.modules.decoder import CausalLM, Decoder
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.rotary_config import RotaryConfig
 from easydel.sharding.axes import Dim
 
@@ -157,3 +158,8 @@ class LlamaModel(Decoder):
 class LlamaForCausalLM(CausalLM):
     decoder_class: ClassVar[type[Decoder]] = LlamaModel
     ignored_keys = _OLD_BUFFERS
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, LlamaConfig)
+class LlamaForSequenceClassification(DecoderClassifier):
+    trunk_class = LlamaModel

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaConfig, LlamaForCausalLM, LlamaModel
 
 
@@ -37,3 +38,8 @@ class MistralModel(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, MistralConfig)
 class MistralForCausalLM(LlamaForCausalLM):
     decoder_class = MistralModel
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, MistralConfig)
+class MistralForSequenceClassification(DecoderClassifier):
+    trunk_class = MistralModel

@@ -13,6 +13,7 @@ from easydel.layers.init import Init
 from easydel.layers.mlp import GatedMLP
 from easydel.layers.norms import RMSNorm
 from easydel.layers.stack import Block
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaAttention, LlamaConfig, LlamaForCausalLM, LlamaModel
 from easydel.sharding.axes import Dim
 
@@ -60,3 +61,8 @@ class Olmo2Model(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, Olmo2Config)
 class Olmo2ForCausalLM(LlamaForCausalLM):
     decoder_class = Olmo2Model
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, Olmo2Config)
+class Olmo2ForSequenceClassification(DecoderClassifier):
+    trunk_class = Olmo2Model

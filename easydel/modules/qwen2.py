@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.init import Init
 from easydel.layers.linear import Linear
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaAttention, LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
 from easydel.modules.window_config import WindowConfig
 from easydel.sharding.axes import Dim
@@ -54,3 +55,8 @@ class Qwen2Model(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, Qwen2Config)
 class Qwen2ForCausalLM(LlamaForCausalLM):
     decoder_class = Qwen2Model
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, Qwen2Config)
+class Qwen2ForSequenceClassification(DecoderClassifier):
+    trunk_class = Qwen2Model

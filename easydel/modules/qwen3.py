@@ -8,6 +8,7 @@ import jax
 from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.init import Init
 from easydel.layers.norms import RMSNorm
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaAttention, LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
 from easydel.modules.qwen2 import Qwen2Config
 
@@ -43,3 +44,8 @@ class Qwen3Model(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, Qwen3Config)
 class Qwen3ForCausalLM(LlamaForCausalLM):
     decoder_class = Qwen3Model
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, Qwen3Config)
+class Qwen3ForSequenceClassification(DecoderClassifier):
+    trunk_class = Qwen3Model

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.rotary import Rope
+from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaForCausalLM, LlamaModel
 from easydel.modules.window_config import WindowConfig
 
@@ -49,3 +50,8 @@ class SmolLM3Model(LlamaModel):
 @register_module(TaskType.CAUSAL_LM, SmolLM3Config)
 class SmolLM3ForCausalLM(LlamaForCausalLM):
     decoder_class = SmolLM3Model
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, SmolLM3Config)
+class SmolLM3ForSequenceClassification(DecoderClassifier):
+    trunk_class = SmolLM3Model

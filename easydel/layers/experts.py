@@ -1,0 +1,141 @@
+"""A mixture of experts, in which each token passes through only the few that its router chose.
+
+An expert is an ordinary MLP under its checkpoint's path, so sharding, quantization and adapters treat it as any other.
+Tokens are sorted by expert and cut into blocks of one size, and a loop takes each block through its own expert. No
+token is dropped, and an expert that no token chose is never read.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+
+from easydel.layers.init import Init
+from easydel.layers.linear import Linear
+from easydel.sharding.activations import ActivationSharding, fitting_spec
+from easydel.sharding.axes import Dim, as_names
+
+# Shapes here: P parts of the batch (one for each device that has its own tokens), N tokens in a part,
+# E experts, C choices for each token, R rows in a block.
+
+
+class Experts(nnx.Module):
+    """A router, `gate`, and its `experts`. With `normalize`, the weights of a token's choices add up to 1."""
+
+    def __init__(self, width: int, experts: Sequence[nnx.Module], chosen: int, normalize: bool, init: Init) -> None:
+        self.gate = Linear(Dim(width, "embed"), Dim(len(experts)), init, bias=False)
+        self.experts = nnx.data(list(experts))
+        self.chosen, self.normalize = chosen, normalize
+
+    @jax.named_scope("experts")
+    def __call__(self, x: jax.Array, sharding: ActivationSharding) -> jax.Array:
+        B, T, D = x.shape
+        wishes = sharding.axes.batch_axis, sharding.axes.sequence_axis
+        batch, sequence = map(as_names, fitting_spec((B, T), wishes, sharding.mesh.shape))
+        b, t = (math.prod(sharding.mesh.shape[axis] for axis in axes) for axes in (batch, sequence))
+        # Each device sorts its own tokens, so that none has to travel.
+        parts = x.reshape(b, B // b, t, T // t, D).swapaxes(1, 2).reshape(b * t, -1, D)
+        parts = sharding.constrain(parts, batch + sequence, None, None)
+
+        weights, choices = jax.lax.top_k(jax.nn.softmax(self.gate(parts).astype(jnp.float32)), self.chosen)
+        weights = weights / weights.sum(axis=-1, keepdims=True) if self.normalize else weights
+        mixed = _mix(list(self.experts), parts, weights, choices).astype(x.dtype)
+        return mixed.reshape(b, t, B // b, T // t, D).swapaxes(1, 2).reshape(B, T, D)
+
+
+def block_rows(tokens: int, chosen: int, experts: int) -> int:
+    """Half an expert's fair share. Larger blocks would hold more filler; smaller ones read the weights more often."""
+    return min(tokens, 8 * -(-tokens * chosen // (16 * experts)))
+
+
+class _Queue(NamedTuple):
+    """The tokens' choices, in order of expert."""
+
+    order: jax.Array  # [P, N·C]: indices into the flattened choices
+    counts: jax.Array  # [P, E]
+    bounds: jax.Array  # [E + 1]: expert e has the blocks from bounds[e] to bounds[e + 1]
+    rows: int
+
+    @classmethod
+    def of(cls, choices: jax.Array, experts: int) -> "_Queue":
+        flat, rows = choices.reshape(len(choices), -1), block_rows(*choices.shape[1:], experts)
+        counts = (flat[..., None] == jnp.arange(experts)).sum(axis=1)
+        return cls(flat.argsort(axis=1), counts, jnp.pad((-(-counts.max(axis=0) // rows)).cumsum(), (1, 0)), rows)
+
+    def block(self, expert: Any, index: jax.Array) -> jax.Array:
+        """[P, R] indices into the flattened choices. Filler lies past the end, so it reads zeros and writes nothing."""
+        place = (index - self.bounds[expert]) * self.rows + jnp.arange(self.rows)
+        start = (self.counts.cumsum(axis=1) - self.counts)[:, expert, None]
+        return jnp.where(place < self.counts[:, expert, None], _take(self.order, start + place), self.order.shape[1])
+
+
+_take = jax.vmap(lambda array, indices: array.at[indices].get(mode="fill", fill_value=0))
+_add = jax.vmap(lambda array, indices, rows: array.at[indices].add(rows.astype(array.dtype), mode="drop"))
+
+
+@jax.custom_vjp
+def _mix(experts: list[Any], x: jax.Array, weights: jax.Array, choices: jax.Array) -> jax.Array:
+    """From x [P, N, D], and weights and choices [P, N, C]: the weighted sum of each token's experts, in float32."""
+    queue, C = _Queue.of(choices, len(experts)), choices.shape[-1]
+
+    def add_block(index: jax.Array, total: jax.Array) -> jax.Array:
+        expert = (queue.bounds[1:] <= index).sum()
+        picks = queue.block(expert, index)
+        out = jax.lax.switch(expert, [functools.partial(_call, each) for each in experts], _take(x, picks // C))
+        return _add(total, picks // C, out * _take(weights.reshape(len(x), -1), picks)[..., None])
+
+    return jax.lax.fori_loop(0, queue.bounds[-1], add_block, jnp.zeros_like(x, jnp.float32))
+
+
+@jax.jit  # so that equal experts are traced once between them
+def _call(expert: Any, rows: jax.Array) -> jax.Array:
+    return expert(rows)
+
+
+# JAX can't reverse a loop whose length depends on the data, so the backward pass is a second such loop.
+
+
+def _forward(experts: Any, *inputs: Any) -> Any:
+    learning = [[leaf.value if leaf.perturbed else None for leaf in jax.tree.leaves(expert)] for expert in experts]
+    values = custom_vjp_primal_tree_values((experts, *inputs))
+    return _mix(*values), (learning, *values)
+
+
+def _backward(saved: Any, grad: jax.Array) -> Any:
+    learning, experts, x, weights, choices = saved
+    queue, C, flat = _Queue.of(choices, len(experts)), choices.shape[-1], weights.reshape(len(x), -1)
+
+    def add_block(expert: int, index: jax.Array, totals: Any) -> Any:
+        d_own, d_x, d_flat = totals
+        picks = queue.block(expert, index)
+        block = _take(x, picks // C), _take(flat, picks), _take(grad, picks // C)
+        own, rows, row_weights = _block_grads(experts[expert], learning[expert], *block)
+        return jax.tree.map(jnp.add, d_own, own), _add(d_x, picks // C, rows), _add(d_flat, picks, row_weights)
+
+    d_experts, d_x, d_flat = [], jnp.zeros_like(x, jnp.float32), jnp.zeros_like(flat)
+    for expert, own in enumerate(learning):
+        totals = jax.tree.map(jnp.zeros_like, own), d_x, d_flat
+        span = queue.bounds[expert], queue.bounds[expert + 1]
+        d_own, d_x, d_flat = jax.lax.fori_loop(*span, functools.partial(add_block, expert), totals)
+        d_experts.append(jax.tree.unflatten(jax.tree.structure(experts[expert]), d_own))
+    return d_experts, d_x.astype(x.dtype), d_flat.reshape(weights.shape), None
+
+
+@jax.jit
+def _block_grads(expert: Any, learning: list[Any], rows: jax.Array, weights: jax.Array, grad: jax.Array) -> Any:
+    """Run one block again. `learning` has the expert's arrays that need a gradient, and None for the frozen ones."""
+    arrays, structure = jax.tree.flatten(expert)
+
+    def run(learning: list[Any], rows: jax.Array, weights: jax.Array) -> jax.Array:
+        merged = [old if new is None else new for old, new in zip(arrays, learning, strict=True)]
+        return jax.tree.unflatten(structure, merged)(rows) * weights[..., None]
+
+    return jax.vjp(run, learning, rows, weights)[1](grad)
+
+
+_mix.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,122 @@
+"""Mixtral (Jiang et al., 2024): Mistral with eight MLPs in each layer, of which a token uses two."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+
+from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.dropout import Dropout
+from easydel.layers.experts import Experts
+from easydel.layers.init import Init
+from easydel.layers.linear import Linear
+from easydel.layers.mlp import Activation
+from easydel.layers.norms import RMSNorm
+from easydel.layers.stack import Block
+from easydel.modules.decoder_classifier import DecoderClassifier
+from easydel.modules.llama import LlamaAttention, LlamaForCausalLM, LlamaModel
+from easydel.modules.mistral import MistralConfig
+from easydel.sharding.axes import Dim
+from easydel.utils.errors import UnsupportedError
+
+
+@register_config("mixtral")
+class MixtralConfig(MistralConfig):
+    aliases: ClassVar[Mapping[str, str]] = {"num_experts": "num_local_experts"}
+
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1_000_000.0
+    sliding_window: int | None = None
+    num_local_experts: int = 8
+    num_experts_per_tok: int = 2
+    router_jitter_noise: float = 0.0
+    output_router_logits: bool = False
+    router_aux_loss_coef: float = 0.001
+
+    def check(self) -> None:
+        super().check()
+        check_choices(self)
+
+
+def check_choices(config: Any) -> None:
+    if not 1 <= config.num_experts_per_tok <= config.num_experts:
+        raise ValueError(
+            f"The config's num_experts_per_tok ({config.num_experts_per_tok}) must be from 1 to the number of experts "
+            f"({config.num_experts})."
+        )
+
+
+class Jitter(Dropout):
+    """Multiplies by noise within 1 ± `rate`. Like dropout, it acts only in a call that has a `dropout_key`."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.key is None:
+            return x
+        return (x * jax.random.uniform(self.key, x.shape, minval=1 - self.rate, maxval=1 + self.rate)).astype(x.dtype)
+
+
+class MixtralExpert(nnx.Module):
+    """A gated MLP: `w1` is the gate, `w3` goes up and `w2` down."""
+
+    def __init__(self, config: MixtralConfig, init: Init) -> None:
+        D, F = Dim(config.hidden_size, "embed"), Dim(config.intermediate_size, "mlp")
+        self.w1 = Linear(D, F, init, bias=False)
+        self.w2 = Linear(F, D, init, bias=False)
+        self.w3 = Linear(D, F, init, bias=False)
+        self.act = Activation(config.hidden_act)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.w2(self.act(self.w1(x)) * self.w3(x))
+
+
+class MixtralBlock(Block):
+    def __init__(self, config: MixtralConfig, depth: int, init: Init) -> None:
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
+        self.self_attn = LlamaAttention(config, depth, init)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, init)
+        self.jitter = Jitter(config.router_jitter_noise)
+        experts = [MixtralExpert(config, init) for _ in range(config.num_local_experts)]
+        self.block_sparse_moe = Experts(config.hidden_size, experts, config.num_experts_per_tok, True, init)
+
+    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+        attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
+        x = context.sharding.hidden(x + attended)
+        return x + self.block_sparse_moe(self.jitter(self.post_attention_layernorm(x)), context.sharding), cache
+
+
+@register_module(TaskType.BASE_MODULE, MixtralConfig)
+class MixtralModel(LlamaModel):
+    block_class = MixtralBlock
+    heads_and_routers = (r"\.gate$",)
+
+
+@register_module(TaskType.CAUSAL_LM, MixtralConfig)
+class MixtralForCausalLM(LlamaForCausalLM):
+    """A checkpoint that asks for the routers' load-balancing loss still runs; only its loss is refused."""
+
+    decoder_class = MixtralModel
+    heads_and_routers = LlamaForCausalLM.heads_and_routers + MixtralModel.heads_and_routers
+
+    @property
+    def loss_function(self) -> Any:
+        self._refuse_balancing_loss()
+        return super().loss_function
+
+    def chunked_loss(self, **kwargs: Any) -> Any:
+        self._refuse_balancing_loss()
+        return super().chunked_loss(**kwargs)
+
+    def _refuse_balancing_loss(self) -> None:
+        if self.config.output_router_logits and self.config.router_aux_loss_coef:
+            raise UnsupportedError(
+                "The config sets output_router_logits=True, which adds the routers' load-balancing loss; that is not "
+                "supported. To train without it, load the model with output_router_logits=False."
+            )
+
+
+@register_module(TaskType.SEQUENCE_CLASSIFICATION, MixtralConfig)
+class MixtralForSequenceClassification(DecoderClassifier):
+    trunk_class = MixtralModel

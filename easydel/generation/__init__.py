@@ -1,1 +1,1 @@
-"""Decoding: options, logits processors and the loop."""
+"""Decoding: options, logits processors, sampling and beam search."""

@@ -12,12 +12,8 @@ from easydel.utils.text import did_you_mean
 
 # transformers' options that are not built, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, Any] = {
-    "num_beams": 1,
     "num_beam_groups": 1,
     "diversity_penalty": 0.0,
-    "length_penalty": 1.0,
-    "early_stopping": False,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1.0,
     "typical_p": 1.0,
@@ -32,11 +28,11 @@ _NOT_BUILT: dict[str, Any] = {
     "token_healing": False,
 } | dict.fromkeys(
     """assistant_model bad_words_ids constraints dola_layers exponential_decay_length_penalty force_words_ids
-    forced_bos_token_id forced_eos_token_id inputs_embeds logits_processor max_time past_key_values position_ids
-    prefix_allowed_tokens_fn prompt_lookup_num_tokens sequence_bias stop_strings stopping_criteria top_h
-    watermarking_config""".split()  # noqa: SIM905
+    inputs_embeds logits_processor max_time past_key_values position_ids prefix_allowed_tokens_fn
+    prompt_lookup_num_tokens sequence_bias stop_strings stopping_criteria top_h watermarking_config""".split()  # noqa: SIM905
 )
 _SAMPLING_OFF = {"temperature": (0, 1), "top_k": (0, 1), "top_p": (1,), "min_p": (0,)}
+_BEAMS_OFF = {"length_penalty": (1,), "early_stopping": (False,)}
 _DEFAULT_NEW_TOKENS = 20
 _AS_OBJECT = "return_dict_in_generate"
 
@@ -54,23 +50,31 @@ class Options:
     top_k: int = 50
     top_p: float = 1.0
     min_p: float = 0.0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
     repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     num_return_sequences: int = 1
     bos_token_id: int | None = None
     eos_token_id: tuple[int, ...] = ()
     pad_token_id: int | None = None
+    decoder_start_token_id: int | None = None
     use_cache: bool = True
     output_scores: bool = False
     output_logits: bool = False
     return_dict_in_generate: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
+        for name in ("eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
             object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
-        for name in ("max_length", "max_new_tokens", "num_return_sequences", "min_length", "min_new_tokens", "top_k"):
-            value, least = getattr(self, name), 0 if name.startswith(("min", "top")) else 1
+        from_one = ("max_length", "max_new_tokens", "num_return_sequences", "num_beams")
+        for name in (*from_one, "min_length", "min_new_tokens", "top_k", "no_repeat_ngram_size"):
+            value, least = getattr(self, name), int(name in from_one)
             if value is not None and not (isinstance(value, int | np.integer) and value >= least):
                 raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
         for name in ("top_p", "min_p"):
@@ -80,8 +84,15 @@ class Options:
             raise ValueError(f"repetition_penalty must be above 0 (1 is none), not {self.repetition_penalty!r}.")
         if self.do_sample and not self.temperature > 0:
             raise ValueError(f"temperature must be above 0, not {self.temperature!r}. For greedy, use do_sample=False.")
-        if self.num_return_sequences > 1 and not self.do_sample:
-            raise ValueError("num_return_sequences above 1 needs do_sample=True: greedy sequences would all be equal.")
+        if not (isinstance(self.early_stopping, bool) or self.early_stopping == "never"):
+            raise ValueError(f"early_stopping must be True, False or 'never', not {self.early_stopping!r}.")
+        if self.num_beams > 1 and self.do_sample:
+            raise UnsupportedError("Beam search does not sample. Pass do_sample=False, or num_beams=1.")
+        if self.num_return_sequences > self.num_beams and not self.do_sample:
+            raise ValueError(
+                f"num_return_sequences={self.num_return_sequences} needs do_sample=True, or at least as many beams: "
+                f"num_beams={self.num_beams} finds only so many."
+            )
 
     def new_tokens(self, prompt_length: int, room: int | None) -> int:
         """The most tokens to add. `room` is what the model's learned positions leave, if it has them."""
@@ -112,9 +123,8 @@ class GenerationConfig(FrozenMap):
     @classmethod
     def from_model_config(cls, config: Any) -> "GenerationConfig":
         """For a model without the file: its special tokens, and the options that old `config.json`s carry."""
-        tokens = {name: getattr(config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        carried = {name for name in OPTION_NAMES if not name.startswith(("output_", "return_"))}
-        return cls({name: value for name, value in config.extras.items() if name in carried}, **tokens)
+        carried = {name for name in OPTION_NAMES if not name.startswith(("output_", "return_", "use_cache"))}
+        return cls({name: value for name, value in {**config.extras, **vars(config)}.items() if name in carried})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or (name not in OPTION_NAMES and name not in self):
@@ -157,4 +167,7 @@ def resolve_options(defaults: Mapping[str, Any], generation_config: Any, keyword
     idle = [name for name, off in _SAMPLING_OFF.items() if keywords.get(name) not in (None, *off)]
     if idle and not options.do_sample:
         warn(f"{' and '.join(idle)} can only act when sampling. Pass do_sample=True as well.")
+    idle = [name for name, off in _BEAMS_OFF.items() if keywords.get(name) not in (None, *off)]
+    if idle and options.num_beams == 1:
+        warn(f"{' and '.join(idle)} can only act in beam search. Pass num_beams as well.")
     return options

@@ -1,6 +1,7 @@
-"""From logits to the next token. Every setting is an array, so a new value never compiles again."""
+"""From logits to the next token. Numeric settings are arrays, so a new value never compiles again."""
 
 import dataclasses
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,12 @@ import numpy as np
 
 from easydel.generation.options import Options
 from easydel.utils.frozen import static
+
+
+class Rule(Protocol):
+    """A family's own logits processor, such as Whisper's for timestamps. It is a pytree."""
+
+    def __call__(self, scores: jax.Array, step: jax.Array, text: jax.Array, length: jax.Array) -> jax.Array: ...
 
 
 @jax.tree_util.register_dataclass
@@ -24,13 +31,28 @@ class Sampler:
     stops: jax.Array  # [V], as are the two below
     suppressed: jax.Array
     suppressed_at_first: jax.Array
+    first_free_step: jax.Array  # where `suppressed_at_first` acts
+    forced: tuple[tuple[jax.Array, jax.Array], ...]  # a step, and the tokens [V] that may come at it
+    rule: Rule | None
+    no_repeat_ngram_size: int = static()
     do_sample: bool = static()
 
     @classmethod
-    def of(cls, options: Options, vocab_size: int, prompt_length: int) -> "Sampler":
+    def of(
+        cls, options: Options, vocab_size: int, prompt_length: int, count: int = 1, rule: Rule | None = None
+    ) -> "Sampler":
+        """For adding at most `count` tokens to a prompt."""
+
         def marked(ids: tuple[int, ...]) -> np.ndarray:
             return np.isin(np.arange(vocab_size), ids)
 
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            ids = getattr(options, name)
+            if ids is not None and not np.isin(ids, np.arange(vocab_size)).all():
+                raise ValueError(f"{name}={ids} is out of range: the vocabulary has {vocab_size} tokens.")
+        # A forced first token follows a lone start token, and nothing longer.
+        first = (options.forced_bos_token_id,) if options.forced_bos_token_id is not None and prompt_length == 1 else ()
+        forced = ((0, first), (count - 1, options.forced_eos_token_id))
         arrays = {
             "temperature": np.float32(options.temperature),
             "top_k": np.float32(options.top_k or np.inf),
@@ -41,14 +63,30 @@ class Sampler:
             "stops": marked(options.eos_token_id),
             "suppressed": marked(options.suppress_tokens),
             "suppressed_at_first": marked(options.begin_suppress_tokens),
+            "first_free_step": np.int32(len(first)),
+            "forced": tuple((np.int32(step), marked(ids)) for step, ids in forced if ids),
+            "rule": rule,
         }
-        return cls(**jax.device_put(arrays), do_sample=bool(options.do_sample))
+        size = int(options.no_repeat_ngram_size)
+        return cls(**jax.device_put(arrays), no_repeat_ngram_size=size, do_sample=bool(options.do_sample))
 
-    def scores(self, logits: jax.Array, seen: jax.Array, step: jax.Array) -> jax.Array:
-        """Process float32 logits [B, V]. `seen` marks each row's tokens so far; `step` counts the new ones."""
+    def scores(
+        self, logits: jax.Array, seen: jax.Array, step: jax.Array, text: Any = None, length: Any = None
+    ) -> jax.Array:
+        """Process float32 logits [B, V]. `seen` marks each row's tokens so far; `step` counts the new ones.
+
+        `text` [B, S] has those tokens in order, ending at column `length`, and -1 around them.
+        """
         penalised = jnp.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
-        banned = self.suppressed | (self.suppressed_at_first & (step == 0)) | (self.stops & (step < self.fewest_tokens))
-        scores = jnp.where(banned, -jnp.inf, jnp.where(seen, penalised, logits))
+        scores = jnp.where(self.stops & (step < self.fewest_tokens), -jnp.inf, jnp.where(seen, penalised, logits))
+        if self.no_repeat_ngram_size:
+            scores = _without_repeats(scores, text, length, self.no_repeat_ngram_size)
+        for when, allowed in self.forced:
+            scores = jnp.where(step == when, jnp.where(allowed, 0, -jnp.inf), scores)
+        banned = self.suppressed | (self.suppressed_at_first & (step == self.first_free_step))
+        scores = jnp.where(banned, -jnp.inf, scores)
+        if self.rule is not None:
+            scores = self.rule(scores, step, text, length)
         if not self.do_sample:
             return scores
         scores = scores / self.temperature
@@ -59,6 +97,15 @@ class Sampler:
     def choose(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         chosen = jax.random.categorical(key, scores) if self.do_sample else scores.argmax(axis=-1)
         return chosen.astype(jnp.int32)
+
+
+def _without_repeats(scores: jax.Array, text: jax.Array, length: jax.Array, size: int) -> jax.Array:
+    """Ban each token of the text that follows the same `size - 1` tokens as the next one would."""
+    padded, repeats = jnp.pad(text, [(0, 0), (size, 0)], constant_values=-1), text >= 0
+    for back in range(1, size):
+        before = padded[:, size - back : -back]
+        repeats &= (before >= 0) & (before == padded[:, size + length - back, None])
+    return scores.at[jnp.arange(len(text))[:, None], text].min(jnp.where(repeats, -jnp.inf, jnp.inf))
 
 
 def keep_highest(scores: jax.Array, weights: jax.Array, total: jax.Array) -> jax.Array:

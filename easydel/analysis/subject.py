@@ -6,12 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from easydel.analysis.presets import PRESETS, find_preset
+from easydel.checkpoints.key_map import key_map, locate
+from easydel.checkpoints.quantized_files import unpacker
+from easydel.checkpoints.source import Source
+from easydel.checkpoints.writing import CONFIG
+from easydel.formats.quantized import Format
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.factory import registered_modules
 from easydel.modules.auto.auto_modeling import AutoEasyDeLConfig
+from easydel.quantization.apply import with_formats
 from easydel.utils.enums import TaskType
 from easydel.utils.errors import CheckpointError
+from easydel.utils.files import read_json
 from easydel.utils.text import did_you_mean
 
 
@@ -20,7 +27,7 @@ def as_model(model: Any) -> Any:
     if isinstance(model, EasyDeLBaseModule):
         return model
     if isinstance(model, str | os.PathLike):
-        return _shapes_only(_named_config(model))
+        return _as_stored(_shapes_only(_named_config(model)), model)
     if isinstance(model, EasyDeLBaseConfig | Mapping) or hasattr(model, "model_type"):
         return _shapes_only(AutoEasyDeLConfig.from_dict(model))
     raise TypeError(f"Expected a model, a config, a preset, a Hub name or a folder, not {type(model).__name__}.")
@@ -38,6 +45,22 @@ def _named_config(name: str | os.PathLike[str]) -> EasyDeLBaseConfig:
             raise
         hint = did_you_mean(str(name).lower(), PRESETS)
         raise CheckpointError(f"{error} Nor is it a preset ({', '.join(PRESETS)}).{hint}") from error
+
+
+def _as_stored(model: Any, name: str | os.PathLike[str]) -> Any:
+    """Quantized as `save_pretrained` recorded it, if it did."""
+    if isinstance(name, str) and find_preset(name) and not os.path.isdir(name):
+        return model
+    file = Source.open(name).find(CONFIG)
+    settings = read_json(file).get("quantization_config") if file else None
+    if not settings:
+        return model
+    unpacker(settings, os.fspath(name))  # it refuses the formats that loading refuses
+    listed, formats = settings["tensors"], {}
+    for path, entry in key_map(model).items():
+        if found := locate(entry, listed, model.base_model_prefix):
+            formats[path] = Format(listed[found.key]["method"], listed[found.key]["block_size"])
+    return with_formats(model, formats)
 
 
 @functools.lru_cache(maxsize=16)  # views ask again at each change of a control, and models never change in place

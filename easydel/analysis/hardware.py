@@ -1,0 +1,218 @@
+"""What the planner knows of a machine. docs/planning.md gives each figure's source."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from easydel.utils.dtypes import float_dtype
+from easydel.utils.text import did_you_mean, format_bytes
+
+GIB = 2**30
+_BOOK = "Peak figures as listed in How to Scale Your Model (jax-ml.github.io/scaling-book)."
+_GPU_SHARE = 0.75  # what JAX takes of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Some equal devices. Sizes and speeds are for one of them, in bytes and seconds.
+
+    `topology` is the grid of a TPU slice, and `rings` says which of its axes wrap around; there `link_bandwidth` counts
+    both directions of one link. With no `topology`, a host's devices share a switch, `link_bandwidth` is what each
+    can send into it, and `network_bandwidth` is what a host can send to the others.
+    """
+
+    name: str
+    devices: int
+    memory_bytes: int  # what a program may use, which is less than the chip has
+    memory_bandwidth: float
+    flops: float  # in `dtype`
+    link_bandwidth: float
+    topology: tuple[int, ...] = ()
+    rings: tuple[bool, ...] = ()
+    devices_per_host: int = 8
+    network_bandwidth: float = 2.5e10
+    dtype: str = "bfloat16"
+    source: str = "Figures given by the user."
+
+    def __post_init__(self) -> None:
+        rates = ("memory_bytes", "memory_bandwidth", "flops", "link_bandwidth", "network_bandwidth")
+        for name in ("devices", "devices_per_host", *rates):
+            value, whole = getattr(self, name), name not in rates
+            if not isinstance(value, numbers.Integral if whole else numbers.Real) or not 0 < value < math.inf:
+                raise ValueError(f"Hardware's {name} must be a positive {'whole ' * whole}number, not {value!r}.")
+        normal = {
+            "memory_bytes": int(self.memory_bytes),
+            "topology": tuple(self.topology),
+            "rings": tuple(self.rings) or (False,) * len(self.topology),
+            "devices_per_host": min(self.devices_per_host, self.devices),
+            "dtype": float_dtype(self.dtype).name,
+        }
+        for name, value in normal.items():
+            object.__setattr__(self, name, value)
+        if self.topology and math.prod(self.topology) != self.devices:
+            raise ValueError(
+                f"The topology {self.topology} has {math.prod(self.topology)} devices, not {self.devices}."
+            )
+        if len(self.rings) != len(self.topology):
+            raise ValueError(f"rings={self.rings} must say of each axis of the topology {self.topology} if it wraps.")
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.devices} × {format_bytes(self.memory_bytes)})"
+
+    @property
+    def hosts(self) -> int:
+        return -(-self.devices // self.devices_per_host)
+
+    @classmethod
+    def of(cls, hardware: "Hardware | str") -> "Hardware":
+        """By name: `"v5e-8"`, `"v4-4x4x4"`, `"h100-16"`, `"t4"`, `"colab"`, `"kaggle"` or `"local"`.
+
+        A TPU's number means what it does on Google Cloud: chips for v5e and v6e, and cores, two a chip, for the rest.
+        """
+        if isinstance(hardware, Hardware):
+            return hardware
+        if not isinstance(hardware, str):
+            raise TypeError(f"hardware must be a name such as 'v5e-8' or an easydel.Hardware, not {hardware!r}.")
+        name = hardware.strip().lower().replace("×", "x")
+        if name == "local":
+            return cls.local()
+        name = re.sub(r"^(\d+)x(\w+)$", r"\2-\1", _OTHER_NAMES.get(name, name)).replace("v5litepod", "v5e")
+        found = re.fullmatch(r"(\w+)(?:-([1-9]\d*(?:x[1-9]\d*)*))?", name)
+        if not found or found[1] not in _CHIPS:
+            raise ValueError(
+                f"{hardware!r} is not known hardware.{did_you_mean(name, [*PRESETS, *_OTHER_NAMES])} Give a chip "
+                f"({', '.join(_CHIPS)}) and a count, as in 'v5e-8'; or 'local'; or an easydel.Hardware of your own."
+            )
+        return _build(found[1], found[2] or str(_CHIPS[found[1]].named_parts))
+
+    @classmethod
+    def local(cls) -> "Hardware":
+        """The devices that JAX sees. Their memory is read from them, and their speeds are the chip's preset."""
+        return _from_devices(jax.devices())
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def doubled(self) -> "Hardware | None":
+        """Twice as many of these devices, or None where no such slice exists."""
+        kind = self.name.partition("-")[0]
+        if kind not in _CHIPS or self != _preset_or_none(self.name):
+            return self.replace(
+                name=f"{2 * self.devices} such devices", devices=2 * self.devices, topology=(), rings=()
+            )
+        chip = _CHIPS[kind]
+        return _preset_or_none(f"{kind}-{2 * self.devices // chip.devices * chip.named_parts}")
+
+
+class _Chip(NamedTuple):
+    """Memory and speeds are for one JAX device."""
+
+    memory_gib: float
+    memory_bandwidth: float
+    flops: float
+    link_bandwidth: float
+    devices_per_host: int
+    grid_axes: int = 0  # 0 for a GPU
+    most_chips: int = 16384
+    named_parts: int = 1  # how much a chip adds to the number in a slice's name
+    devices: int = 1  # how many devices JAX makes of a chip
+    network_bandwidth: float = 2.5e10
+    dtype: str = "bfloat16"
+    source: str = _BOOK
+
+
+_T4 = "NVIDIA's peak figures as third-party listings repeat them; the link is PCIe 3.0 x16."
+_CHIPS = {
+    "v3": _Chip(15.48, 9.0e11 / 2, 1.4e14 / 2, 2e11 / 2, 8, grid_axes=2, most_chips=1024, named_parts=2, devices=2),
+    "v4": _Chip(30.75, 1.2e12, 2.75e14, 9e10, 4, grid_axes=3, most_chips=4096, named_parts=2),
+    "v5e": _Chip(15.75, 8.1e11, 1.97e14, 9e10, 8, grid_axes=2, most_chips=256),
+    "v5p": _Chip(95.74, 2.8e12, 4.59e14, 1.8e11, 4, grid_axes=3, most_chips=8960, named_parts=2),
+    "v6e": _Chip(31.25, 1.6e12, 9.2e14, 1.8e11, 8, grid_axes=2, most_chips=256),
+    "t4": _Chip(15 * _GPU_SHARE, 3.2e11, 6.5e13, 1.6e10, 8, dtype="float16", source=_T4),
+    "a100": _Chip(80 * _GPU_SHARE, 2.0e12, 3.12e14, 3e11, 8, network_bandwidth=4e11),
+    "h100": _Chip(80 * _GPU_SHARE, 3.35e12, 9.9e14, 4.5e11, 8, network_bandwidth=4e11),
+}
+_OTHER_NAMES = {"colab": "v5e-1", "colab-t4": "t4-1", "kaggle": "v5e-8", "kaggle-t4": "t4-2"}
+_DEVICE_KINDS = {"v5 lite": "v5e", "v6 lite": "v6e", **{name: name for name in _CHIPS}, "tpu v5": "v5p"}
+
+# Any count works; these are the usual ones.
+PRESETS = (
+    *("v5e-1", "v5e-4", "v5e-8", "v5e-16", "v5e-64", "v5e-256", "v6e-1", "v6e-8", "v6e-64", "v6e-256"),
+    *("v3-8", "v4-8", "v4-32", "v4-128", "v5p-8", "v5p-128", "v5p-512"),
+    *("t4-1", "t4-2", "a100-1", "a100-8", "h100-1", "h100-8", "h100-64"),
+)
+
+
+def _build(kind: str, size: str) -> Hardware:
+    chip, name = _CHIPS[kind], f"{kind}-{size}"
+    grid = tuple(map(int, size.split("x")))
+    if len(grid) == 1:
+        chips, odd = divmod(grid[0], chip.named_parts)
+        if odd:
+            raise ValueError(f"There is no {name}: the number counts cores, and a {kind} chip has two.")
+        grid = _squarest(chips, chip.grid_axes) if chip.grid_axes else grid
+    elif len(grid) != chip.grid_axes:
+        shape = f"a grid of {chip.grid_axes} axes" if chip.grid_axes else "no grid"
+        raise ValueError(f"There is no {name}: {kind} chips form {shape}. Give a count, as in '{kind}-8'.")
+    if math.prod(grid) > chip.most_chips:
+        raise ValueError(f"There is no {name}: the planner takes at most {chip.most_chips} {kind} chips, one pod.")
+
+    # A 3-D slice wraps only if it is made of whole 4×4×4 cubes; a 2-D one, along an axis as long as the pod's.
+    cubes = chip.grid_axes == 3 and all(length % 4 == 0 for length in grid)
+    rings = tuple(cubes or (chip.grid_axes == 2 and length**2 == chip.most_chips) for length in grid)
+    grid = (*grid[:-1], grid[-1] * chip.devices)
+    return Hardware(
+        name,
+        math.prod(grid),
+        int(chip.memory_gib * GIB),
+        chip.memory_bandwidth,
+        chip.flops,
+        chip.link_bandwidth,
+        grid if chip.grid_axes else (),
+        rings if chip.grid_axes else (),
+        chip.devices_per_host,
+        chip.network_bandwidth,
+        chip.dtype,
+        chip.source,
+    )
+
+
+def _preset_or_none(name: str) -> Hardware | None:
+    try:
+        return Hardware.of(name)
+    except ValueError:
+        return None
+
+
+def _squarest(count: int, axes: int) -> tuple[int, ...]:
+    if axes == 1:
+        return (count,)
+    first = max(size for size in range(1, count + 1) if count % size == 0 and size**axes <= count)
+    return tuple(sorted((first, *_squarest(count // first, axes - 1))))
+
+
+def _from_devices(devices: list[Any]) -> Hardware:
+    per_host = sum(device.process_index == devices[0].process_index for device in devices)
+    if devices[0].platform == "cpu":
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 16 * GIB
+        rates = (rate / per_host for rate in (2e10, 5e10 * (os.cpu_count() or 1), 1e10))
+        source = "This machine's memory, shared among its CPU devices. The speeds are guesses for a typical CPU."
+        known = Hardware("local", len(devices), memory // per_host, *rates, dtype="float32", source=source)  # type: ignore[arg-type,misc]
+        return known.replace(devices_per_host=per_host)
+    label = devices[0].device_kind
+    kind = next((kind for word, kind in _DEVICE_KINDS.items() if re.search(rf"\b{word}\b", label.lower())), None)
+    if kind is None:
+        raise ValueError(
+            f"The planner has no speeds for {label!r}. Give hardware=easydel.Hardware(name, devices, memory_bytes, "
+            "memory_bandwidth, flops, link_bandwidth), with figures from its data sheet."
+        )
+    chip = _CHIPS[kind]
+    known = _build(kind, str(max(len(devices) // chip.devices, 1) * chip.named_parts))
+    mine = next((device for device in devices if device.process_index == jax.process_index()), devices[0])
+    limit = (mine.memory_stats() or {}).get("bytes_limit", known.memory_bytes)
+    return known.replace(name=f"local {known.name}", memory_bytes=limit, devices_per_host=per_host)

@@ -1,0 +1,171 @@
+"""The work that a plan is for: what runs, on how much text, and in which number formats."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from easydel.analysis.hardware import Hardware
+from easydel.layers.cache import bucket, cache_capacity
+from easydel.training.arguments import TrainingArguments
+from easydel.utils.dtypes import float_dtype
+from easydel.utils.enums import Choice, EasyDeLGradientCheckPointers, EasyDeLQuantizationMethods
+from easydel.utils.errors import UnsupportedError
+from easydel.utils.frozen import freeze, thaw
+from easydel.utils.text import did_you_mean
+
+
+class Workload(Choice):
+    INFERENCE = "inference"
+    LORA = "lora"
+    FULL = "full"
+
+
+_LORA = ("lora_rank", "lora_pattern", "lora_options")
+_TRAINING = ("optim", "gradient_checkpointing", "gradient_accumulation_steps", "donate")
+_INFERENCE = ("prompt_len", "cache_dtype")
+_QUANTIZATION = ("quantization_method", "quantization_block_size", "quantization_pattern", "quantization_recipe")
+_NO_PART_IN = {
+    Workload.INFERENCE: _TRAINING,
+    Workload.LORA: _INFERENCE,
+    Workload.FULL: _INFERENCE + _LORA + _QUANTIZATION,
+}
+_COUNTS = ("batch_size", "seq_len", "prompt_len", "lora_rank", "gradient_accumulation_steps", "quantization_block_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`plan`'s settings with every default filled in. `batch_size` counts the rows of a whole step on all devices."""
+
+    workload: Workload
+    batch_size: int
+    seq_len: int
+    dtype: str
+    param_dtype: str
+    quantization_method: str | None = None
+    quantization_block_size: int = 128
+    quantization_pattern: str | None = None
+    quantization_recipe: Any = None
+    lora_rank: int | None = None
+    lora_pattern: str | None = None
+    lora_options: Any = None  # other keywords of apply_lora_to_layers
+    optim: str = "adamw"
+    gradient_checkpointing: str = ""
+    gradient_accumulation_steps: int = 1
+    donate: bool = False
+    prompt_len: int = 1
+    cache_dtype: str | None = None
+
+    @classmethod
+    def of(cls, asked: Mapping[str, Any], model: Any, hardware: Hardware, *, loaded: bool, adapted: bool) -> Self:
+        """Check what was asked for. A `loaded` model's own dtypes are the defaults; an `adapted` one has its LoRA."""
+        given = _normalised(asked)
+        workload = given["workload"]
+        for name in _NO_PART_IN[workload]:
+            if given.get(name, getattr(cls, name)) != getattr(cls, name):
+                raise ValueError(f"{name}={asked[name]!r} plays no part in the workload '{workload}'. Leave it out.")
+
+        config, trains = model.config, workload != Workload.INFERENCE
+        seq_len = given.get("seq_len", min(1024, getattr(config, "max_position_embeddings", 1024)))
+        fast = "bfloat16" if trains and hardware.dtype == "float16" else hardware.dtype  # nothing scales the loss
+        dtype = given.get("dtype", model.dtype.name if loaded else fast)
+        stored = model.param_dtype.name if loaded and "dtype" not in given else dtype
+        micro_batch = max(8, hardware.devices) if trains else 8
+        defaults = {
+            "batch_size": micro_batch * given.get("gradient_accumulation_steps", 1),
+            "seq_len": seq_len,
+            "dtype": dtype,
+            "param_dtype": "float32" if workload == Workload.FULL and not loaded else stored,
+            "lora_rank": 16 if workload == Workload.LORA and not adapted else None,
+            "gradient_checkpointing": config.gradient_checkpointing.value if trains else "",
+            "prompt_len": 1 if trains else min(512, 1 << max(seq_len.bit_length() - 2, 0)),
+        }
+        job = cls(**defaults | given)
+        job._check(config.learned_positions)
+        return job
+
+    def _check(self, positions: int | None) -> None:
+        if positions is not None and self.seq_len > positions:
+            raise ValueError(f"seq_len is {self.seq_len}, but this model has learned only {positions} positions.")
+        if self.prompt_len > self.seq_len:
+            raise ValueError(f"prompt_len={self.prompt_len} exceeds seq_len={self.seq_len}, which includes the prompt.")
+        if self.batch_size % self.gradient_accumulation_steps:
+            raise ValueError(
+                f"batch_size={self.batch_size} counts all the rows of a step, so it must be a multiple of "
+                f"gradient_accumulation_steps={self.gradient_accumulation_steps}."
+            )
+        if self.quantization_pattern is not None and self.quantization_method is None:
+            raise ValueError("quantization_pattern needs a quantization_method: '8bit' or 'nf4'.")
+        TrainingArguments(optim=self.optim)  # type: ignore[arg-type]  # it lists the choices
+        if self.lora_rank is None and (self.lora_pattern or self.lora_options):
+            raise ValueError("lora_pattern and lora_options describe new adapters, so they need a lora_rank.")
+
+    @property
+    def trains(self) -> bool:
+        return self.workload != Workload.INFERENCE
+
+    @property
+    def micro_batch(self) -> int:
+        return self.batch_size // self.gradient_accumulation_steps
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the backward pass runs each block's matrix products again."""
+        return self.gradient_checkpointing == EasyDeLGradientCheckPointers.NOTHING_SAVEABLE
+
+    @property
+    def itemsize(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
+    def cache_slots(self) -> int:
+        """The cache's length, rounded up as `generate` rounds it."""
+        return cache_capacity(bucket(self.prompt_len) + self.seq_len - self.prompt_len)
+
+    @property
+    def quantize_kwargs(self) -> dict[str, Any] | None:
+        """The keywords of `model.quantize`."""
+        if self.quantization_method is None and self.quantization_recipe is None:
+            return None
+        given = {
+            "block_size": self.quantization_block_size if self.quantization_method != "8bit" else None,
+            "quantization_pattern": self.quantization_pattern,
+            "recipe": thaw(self.quantization_recipe),
+        }
+        return {"method": self.quantization_method} | {
+            name: value for name, value in given.items() if value is not None
+        }
+
+    @property
+    def lora_kwargs(self) -> dict[str, Any] | None:
+        """The keywords of `model.apply_lora_to_layers`."""
+        if self.lora_rank is None:
+            return None
+        pattern = {} if self.lora_pattern is None else {"lora_pattern": self.lora_pattern}
+        return {"lora_rank": self.lora_rank, **pattern, **thaw(self.lora_options or {})}
+
+
+def _normalised(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, each in one spelling."""
+    names = [field.name for field in dataclasses.fields(Job)]
+    for name in asked.keys() - set(names):
+        raise UnsupportedError(f"plan() has no setting {name!r}.{did_you_mean(name, names)} These are: {names}.")
+    given = {name: freeze(value) for name, value in asked.items() if value is not None}
+    given["workload"] = Workload(asked["workload"])
+    for name in given.keys() & set(_COUNTS):
+        if isinstance(given[name], bool) or not isinstance(given[name], numbers.Integral) or given[name] < 1:
+            raise ValueError(f"{name} must be a whole number, 1 or more, not {given[name]!r}.")
+        given[name] = int(given[name])
+    for name in given.keys() & {"dtype", "param_dtype", "cache_dtype"}:
+        integer = name == "cache_dtype" and given[name] in ("int8", jnp.int8)
+        given[name] = "int8" if integer else float_dtype(given[name]).name
+    if "quantization_method" in given:
+        method = EasyDeLQuantizationMethods(given["quantization_method"])
+        given["quantization_method"] = None if method == EasyDeLQuantizationMethods.NONE else method.value
+    if "gradient_checkpointing" in given:
+        policy = given["gradient_checkpointing"]
+        policy = "nothing_saveable" if policy is True else policy or ""
+        given["gradient_checkpointing"] = EasyDeLGradientCheckPointers(policy).value
+    return given

@@ -94,6 +94,11 @@ class EasyDeLBaseModule(nnx.Module):
         """This `lazy_init` model without the optional parts that a checkpoint with these keys lacks."""
         return self
 
+    def without(self, *parts: nnx.Module) -> Self:
+        """A clone that holds None for these modules, so that a compiled piece takes only the weights it reads."""
+        gone = set(map(id, parts))
+        return jax.tree.map(lambda node: None if id(node) in gone else node, self, is_leaf=lambda n: id(n) in gone)
+
     def submodel(self, cls: Callable[..., Any], init: Init, config: EasyDeLBaseConfig | None = None) -> Any:
         """A model within this one, such as the trunk under a head."""
         return cls(config or self.config, self.dtype, self.param_dtype, self.precision, rngs=init.rngs)

@@ -51,3 +51,18 @@ class PooledOutput(ModelOutput):
     last_hidden_state: jax.Array
     pooler_output: jax.Array | None = None
     hidden_states: tuple[jax.Array, ...] | None = None
+
+
+class ContrastiveOutput(ModelOutput):
+    loss: jax.Array | None
+    logits_per_image: jax.Array
+    logits_per_text: jax.Array
+    text_embeds: jax.Array
+    image_embeds: jax.Array
+    text_model_output: PooledOutput
+    vision_model_output: PooledOutput
+
+    @property
+    def logits(self) -> jax.Array:
+        """A row of scores for each image, as a classifier gives."""
+        return self.logits_per_image

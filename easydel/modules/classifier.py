@@ -79,11 +79,9 @@ class SequenceClassifier(EasyDeLBaseModule):
     ) -> Any:
         """`kwargs` are the trunk's, such as `token_type_ids`, `position_ids` and `inputs_embeds`."""
         batch = self.prepare_inputs_for_call(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-        trunk = self.trunk
-        features = trunk(**batch, output_hidden_states=output_hidden_states, dropout_key=subkey(dropout_key, 0))
-        head = jax.tree.map(lambda node: None if node is trunk else node, self, is_leaf=lambda node: node is trunk)
+        features = self.trunk(**batch, output_hidden_states=output_hidden_states, dropout_key=subkey(dropout_key, 0))
         arrays = {name: value for name, value in batch.items() if hasattr(value, "shape")}
-        logits = _classify(Packed.of(head), features, arrays, dropout_key=subkey(dropout_key, 1))
+        logits = _classify(Packed.of(self.without(self.trunk)), features, arrays, dropout_key=subkey(dropout_key, 1))
         loss = None if labels is None else self.loss_function(logits, labels, batch).loss
         outputs = SequenceClassifierOutput(loss, logits, getattr(features, "hidden_states", None))
         return outputs if return_dict else outputs.to_tuple()

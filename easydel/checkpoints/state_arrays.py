@@ -26,7 +26,7 @@ def named_leaves(pytree: Any, prefix: TreePath = ()) -> dict[TreePath, Any]:
     """Each array by its path, in the order of `jax.tree.leaves`."""
     named: dict[TreePath, Any] = {}
     for keys, leaf in jax.tree.leaves_with_path(pytree, is_leaf=lambda node: isinstance(node, nnx.Variable)):
-        path = prefix + as_path([jax.tree_util.keystr((key,), simple=True) for key in keys])
+        path = prefix + (as_path(jax.tree_util.keystr(keys, simple=True, separator="/")) if keys else ())
         named |= named_leaves(tree.value_of(leaf), path) if isinstance(leaf, nnx.Variable) else {path: leaf}
     return named
 
@@ -81,14 +81,18 @@ def read_arrays(folder: Path, saved: Listing, like: Any, what: str) -> Any:
             f"Could not read {what} from {folder}: its files may be incomplete or damaged. Copy the whole folder "
             f"again, or use an earlier checkpoint. ({type(error).__name__}: {str(error)[:300]})"
         ) from error
+    return unflatten({name: read[_key(name)] for name, leaf in wanted.items() if leaf.size}, like)
 
-    def restored(name: str, old: Any) -> Any:
-        if not old.size:
+
+def unflatten(arrays: dict[str, Any], like: Any) -> Any:
+    """Stored arrays, by name, as a tree like `like`."""
+
+    def restored(path: TreePath, old: Any) -> Any:
+        if not old.size:  # Orbax can't store an empty array
             return jax.numpy.zeros(old.shape, old.dtype, device=tree.sharding_of(old))
-        return jax.random.wrap_key_data(read[_key(name)]) if _is_key(old) else read[_key(name)]
+        return jax.random.wrap_key_data(arrays[join(path)]) if _is_key(old) else arrays[join(path)]
 
-    leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(map(restored, wanted, leaves))
+    return jax.tree.structure(like).unflatten(restored(path, old) for path, old in named_leaves(like).items())
 
 
 def check_listing(saved: Listing, wanted: Listing, what: str) -> None:

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from easydel.checkpoints.state_arrays import named_leaves
+from easydel.checkpoints.state_arrays import named_leaves, unflatten
 from easydel.checkpoints.state_folder import FROZEN, OPTIMIZER, TRAINED, SavedState, write_state
 from easydel.infra import optimizer_layout, placing, state_io
 from easydel.infra.state_io import SavedOptimizer
@@ -135,14 +135,12 @@ class EasyDeLState:
         layout = state.graphstate if partition_rules is None else state._layout(partition_rules)
         if not isinstance(state.opt_state, SavedOptimizer):
             return state.replace(tx=tx, opt_state=optimizer_layout.init(_checked(tx), state.graphstate, layout))
-        arrays = named_leaves(state.opt_state.arrays)
         if misfits := optimizer_layout.misfits(state.opt_state.arrays, state.graphstate, _checked(tx)):
             raise ValueError(
                 f"The saved optimizer state is of another optimizer: they differ in {some(misfits, 3)}. Give the one "
                 "it was saved with, or start afresh with state.replace(opt_state=None).init_tx(tx)."
             )
-        shapes = jax.eval_shape(tx.init, state.graphstate)
-        opt_state = jax.tree.structure(shapes).unflatten(arrays[path] for path in named_leaves(shapes))
+        opt_state = unflatten(state.opt_state.arrays, jax.eval_shape(tx.init, state.graphstate))
         return state.replace(tx=tx, opt_state=optimizer_layout.place_like(opt_state, layout))
 
     @no_ambient_mesh()

@@ -7,7 +7,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from easydel.checkpoints.state_arrays import named_leaves
+from easydel.checkpoints.state_arrays import listing, named_leaves
 from easydel.sharding.activations import mesh_of
 from easydel.sharding.placement import place, replicated
 from easydel.utils import tree
@@ -96,15 +96,10 @@ def alike(new: Any, old: Any, pins: Pins | None) -> Any:
 
 def misfits(opt_state: Any, graphstate: Any, tx: optax.GradientTransformation | None) -> list[str]:
     """The leaves that show this to be the optimizer state of other parameters, or of another optimizer."""
-    leaves = named_leaves(opt_state)
     if tx is not None:
-        wanted = named_leaves(jax.eval_shape(tx.init, graphstate))
-        return [
-            join(path)
-            for path in leaves | wanted
-            if path not in leaves or path not in wanted or jax.numpy.shape(leaves[path]) != wanted[path].shape
-        ]
-    params = named_leaves(graphstate)
+        own, wanted = listing(opt_state), listing(jax.eval_shape(tx.init, graphstate))
+        return [name for name in own | wanted if own.get(name, {}).get("shape") != wanted.get(name, {}).get("shape")]
+    leaves, params = named_leaves(opt_state), named_leaves(graphstate)
 
     def fits(path: TreePath, shape: tuple[int, ...]) -> bool:
         param = params.get(owner(path, params) or ())

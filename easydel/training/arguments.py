@@ -18,7 +18,7 @@ class TrainingArguments:
 
     num_train_epochs: float = 3.0
     max_steps: int = -1  # if positive, it replaces num_train_epochs
-    per_device_train_batch_size: int = 8  # times the devices that split the batch: dp × fsdp
+    per_device_train_batch_size: int = 8  # times the devices that split the batch: dp and fsdp
     per_device_eval_batch_size: int = 8
     gradient_accumulation_steps: int = 1
 
@@ -74,9 +74,9 @@ class TrainingArguments:
             raise ValueError("Give warmup_steps or warmup_ratio, not both.")
         if self.lr_scheduler_type == "constant" and (self.warmup_steps or self.warmup_ratio):
             raise ValueError("lr_scheduler_type='constant' has no warm-up. Use 'constant_with_warmup'.")
-        if self.output_dir is None and (saving := self.changed("save_steps", "save_total_limit", "save_strategy")):
-            if self.save_strategy != "no":
-                raise ValueError(f"{saving[0]} is set, but there is no output_dir to save into.")
+        saving = self.changed("save_steps", "save_total_limit", "save_strategy")
+        if saving and self.output_dir is None and self.save_strategy != "no":
+            raise ValueError(f"{saving[0]} is set, but there is no output_dir to save into.")
 
     def _check_numbers(self) -> None:
         def require(names: str, kind: type, holds: object, what: str) -> None:

@@ -24,7 +24,7 @@ def model():
     return ed.AutoEasyDeLModelForCausalLM.from_config(CONFIG).with_config(sharding_axis_dims=dims).shard_model()
 
 
-def test_a_users_step_keeps_its_layout_and_compiles_once(model):
+def test_a_users_step_keeps_its_layout_and_compiles_once(model, caplog):
     @jax.jit
     def step(state):
         grads = jax.grad(lambda params: state.merge(params).compute_loss(input_ids=IDS)[1].loss)(state.graphstate)
@@ -32,11 +32,12 @@ def test_a_users_step_keeps_its_layout_and_compiles_once(model):
 
     tx = optax.chain(optax.scale_by_adam(), optax.adafactor(1e-2, min_dim_size_to_factor=8))
     first = model.to_state().init_tx(tx)
-    last = step(step(step(first)))
+    with jax.log_compiles():
+        last = step(step(step(first)))
     for before, after in zip(jax.tree.leaves(first), jax.tree.leaves(last), strict=True):
         assert after.sharding.is_equivalent_to(before.sharding, before.ndim)
     assert last.step == 3
-    assert step._cache_size() == 1
+    assert caplog.text.count("Finished XLA compilation") == 1
 
 
 def test_qlora_trains_and_its_checkpoint_opens(model, tmp_path):

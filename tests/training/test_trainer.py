@@ -349,3 +349,23 @@ def test_a_setting_that_cannot_work_is_refused_by_name(adapted, settings, messag
 def test_a_quantized_model_without_adapters_is_warned_of(small):
     with pytest.warns(ed.EasyDeLWarning, match="apply_lora_to_layers"):
         trainer_of(small.model.quantize("8bit"))
+
+
+def test_a_qlora_export_loads_in_peft_on_bitsandbytes_and_merged_in_transformers(tmp_path):
+    """What the QLoRA notebook tells its reader to run."""
+    tiny = Tiny.build("llama", tmp_path / "base", num_hidden_layers=1, intermediate_size=128, tie_word_embeddings=True)
+    base = load(tiny.folder, quantization_method="nf4", quantization_block_size=64)
+    trainer = trainer_of(base.apply_lora_to_layers(8, "q_proj|v_proj", lora_alpha=16))
+    trainer.train()
+    trainer.model.save_adapter(tmp_path / "adapter")
+    trainer.model.unwrap_lora_to_layers().dequantize().save_pretrained(tmp_path / "merged")
+
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="float32"
+    )
+    quantized = from_pretrained(tiny.folder, quantization_config=nf4, dtype="float32")
+    ours = trainer.model(IDS).logits
+    assert np.abs(ours - base(IDS).logits).max() > 0.1
+    assert_close(ours, torch_logits(from_pretrained(tmp_path / "merged"), IDS))
+    assert_close(ours, torch_logits(peft.PeftModel.from_pretrained(quantized, tmp_path / "adapter"), IDS))

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from easydel.analysis.splits import Axes
+from easydel.layers.experts import Experts
 from easydel.layers.stack import Block
 from easydel.sharding.axes import Dim, as_names, axis_roles
 from easydel.sharding.layout import bytes_per_device, resolve_follower, resolve_variable
@@ -107,7 +108,7 @@ class Anatomy:
         for (_, kernel), (_, (path, *others)) in alike.items():
             in_block = any(path[:end] in blocks for end in range(len(path)))
             count = (1 + len(others)) * (repeats if in_block else 1)
-            tied, share = path in model.tied_weights.values(), self._active_share(nodes[path])
+            tied, share = path in model.tied_weights.values(), self._active_share(path, nodes)
             leader = None if kernel is None else self.tensors[kernel]
             self.tensors.append(Tensor(path, nodes[path], count, in_block, tied, share, leader))
         self._placed: dict[Any, list[Placed]] = {}
@@ -119,10 +120,9 @@ class Anatomy:
         shapes = tuple((array.shape, array.dtype) for array in arrays)
         return fold(path), type(variable), structure, shapes, tree.metadata_of(variable, "dims"), rules
 
-    def _active_share(self, variable: nnx.Variable) -> float:
-        dims = tree.metadata_of(variable, "dims") or ()
-        experts = next((dim.size for dim in dims[:-2] if dim.axis == "expert"), None)
-        return 1.0 if experts is None else getattr(self.config, "num_experts_per_tok", experts) / experts
+    def _active_share(self, path: TreePath, nodes: Mapping[TreePath, Any]) -> float:
+        layer = nodes.get(path[: path.index("experts")]) if "experts" in path else None
+        return layer.chosen / len(layer.experts) if isinstance(layer, Experts) else 1.0
 
     @functools.cached_property
     def nbytes(self) -> int:

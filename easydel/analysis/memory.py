@@ -85,7 +85,8 @@ class MemoryModel:
     def cache_bytes(self, splits: Splits) -> int:
         total = 0
         for array, count in self.cache_row:
-            elements = splits.size("keys", self.job.batch_size, *array.shape[1:])
+            kind = "keys" if array.ndim == 4 else "hidden"  # a recurrent layer keeps a few vectors
+            elements = splits.size(kind, self.job.batch_size, *array.shape[1:])
             total += elements * count * jnp.dtype(self.job.cache_dtype or array.dtype).itemsize
         return total
 
@@ -143,12 +144,12 @@ def _activations(anatomy: Anatomy, job: Job, splits: Splits) -> float:
     for part in anatomy.on(splits.mesh):
         tensor = part.tensor
         if tensor.is_kernel and tensor.in_block:
-            seen = splits.tokens * tensor.count * tensor.active_share * math.prod(tensor.value.shape[:-2])
+            seen = splits.tokens * tensor.count * tensor.active_share
             inputs, outputs = (tensor.dims[i].size / splits.ways(splits.beside_tokens(part.axes[i])) for i in (-2, -1))
             products += seen * outputs
             branches[tensor.branch] += seen * outputs
             if tensor.dims[-1].axis == "embed":  # a branch's last kernel: its input, and the norm before the branch
-                branches[tensor.branch] += seen * inputs + splits.tokens * anatomy.width * tensor.count
+                branches[tensor.branch] += seen * (inputs + anatomy.width)
 
     working = {name: elements * size for name, elements in branches.items()}
     for layer in anatomy.attention:
@@ -177,5 +178,6 @@ def _working_weights(anatomy: Anatomy, job: Job, splits: Splits) -> float:
             used, learns = tensor.size // splits.ways(splits.beside_tokens(part.all_axes)), job.trains and tensor.trains
             copied = used != part.elements or dtype != (np.float32 if learns else tensor.value.dtype)
             size = used * (dtype.itemsize + 4 * learns) if copied else 0
+            size *= tensor.active_share  # experts are copied in turn, never all at once
             blocks, head = (blocks + size * tensor.count, head) if tensor.in_block else (blocks, max(head, size))
     return max(min(2, anatomy.layers) * blocks / anatomy.layers, head)  # the next block's arrive while this one runs

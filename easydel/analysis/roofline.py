@@ -80,12 +80,13 @@ class _Step:
                 return
         self.flops += 2 * tensor.size * tensor.active_share * splits.tokens / ways * (passes + learns) * tensor.count
         size = min(tensor.nbytes, tensor.size * self.job.itemsize) if gathered else tensor.nbytes  # cast, then sent
-        self.read += size / ways * passes * tensor.count
-        self.gather(size / ways, gathered, passes * tensor.count)
+        reached = 1 - (1 - tensor.active_share) ** (splits.rows * splits.length)  # of experts, under even routing
+        self.read += size / ways * passes * tensor.count * reached
+        self.gather(size / ways, gathered, passes * tensor.count * reached)
         inner, outer = (-1, -2) if tensor.is_table else (-2, -1)
-        self._sum_parts(part, inner, outer, passes * tensor.count)
+        self._sum_parts(part, inner, outer, passes * tensor.count * tensor.active_share)
 
-    def _sum_parts(self, part: Placed, inner: int, outer: int, times: int) -> None:
+    def _sum_parts(self, part: Placed, inner: int, outer: int, times: float) -> None:
         """Devices that each multiplied a part of the inner dimension add up their results."""
         splits = self.splits
         if summed := splits.beside_tokens(part.axes[inner]):

@@ -44,8 +44,18 @@ class Experts(nnx.Module):
 
         weights, choices = jax.lax.top_k(jax.nn.softmax(self.gate(parts).astype(jnp.float32)), self.chosen)
         weights = weights / weights.sum(axis=-1, keepdims=True) if self.normalize else weights
-        mixed = _mix(list(self.experts), parts, weights, choices).astype(x.dtype)
+        watched = any(hasattr(layer, "look") for expert in self.experts for layer in vars(expert).values())
+        mixed = (_mix_in_plain_sight if watched else _mix)(list(self.experts), parts, weights, choices).astype(x.dtype)
         return mixed.reshape(b, t, B // b, T // t, D).swapaxes(1, 2).reshape(B, T, D)
+
+
+def _mix_in_plain_sight(experts: list[Any], x: jax.Array, weights: jax.Array, choices: jax.Array) -> jax.Array:
+    """For calibration, which can't `look` into a loop: each expert gets every token, with the others' set to zero."""
+    total = jnp.zeros_like(x, jnp.float32)
+    for index, expert in enumerate(experts):
+        own = choices == index
+        total += expert(x * own.any(axis=-1, keepdims=True)) * (weights * own).sum(axis=-1, keepdims=True)
+    return total
 
 
 def block_rows(tokens: int, chosen: int, experts: int) -> int:

@@ -1,4 +1,4 @@
-"""Gemma 2 (Google, 2024): Gemma with norms on both sides of each branch, soft caps, and a window in every other layer."""
+"""Gemma 2 (Google, 2024): Gemma with norms around each branch, soft caps, and a window in every other layer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

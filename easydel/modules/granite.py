@@ -1,5 +1,7 @@
 """Granite (IBM, 2024): Llama with constant factors on embeddings, attention scores, branches and logits."""
 
+from typing import Any
+
 import jax
 
 from easydel.infra.factory import TaskType, register_config, register_module
@@ -8,6 +10,7 @@ from easydel.layers.context import Context
 from easydel.layers.init import Init
 from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
+from easydel.utils.errors import UnsupportedError
 
 
 @register_config("granite")
@@ -52,3 +55,6 @@ class GraniteForCausalLM(LlamaForCausalLM):
 @register_module(TaskType.SEQUENCE_CLASSIFICATION, GraniteConfig)
 class GraniteForSequenceClassification(DecoderClassifier):
     trunk_class = GraniteModel
+
+    def to_torch(self, **kwargs: Any) -> Any:
+        raise UnsupportedError("transformers has no Granite classifier. Keep this one with save_pretrained.")

@@ -1,0 +1,107 @@
+"""Expert layers: their hand-written backward pass, the work that they do, and what is built on them."""
+
+import jax
+import numpy as np
+import peft
+import pytest
+import torch
+from flax import nnx
+from jax.sharding import AbstractMesh
+
+import easydel as ed
+from contract.decoders import CASES
+from easydel.layers.experts import Experts
+from easydel.layers.init import Init
+from easydel.layers.mlp import GatedMLP
+from easydel.sharding.activations import ActivationSharding
+from tiny import Tiny, as_torch, assert_close, load, on_mesh, token_ids, trained
+
+BY_NAME = {str(case): case for case in CASES}
+MIXTRAL, QWEN = BY_NAME["mixtral-causal_lm-0"], BY_NAME["qwen3_moe-causal_lm-0"]
+
+
+def build(case, folder):
+    reference = case.reference()
+    reference.save_pretrained(folder)
+    return Tiny(reference, folder)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return build(MIXTRAL, tmp_path_factory.mktemp("mixtral"))
+
+
+@pytest.mark.parametrize("dims", [None, pytest.param((1, 2, 2, 2), marks=pytest.mark.full)])
+def test_gradients_match_transformers(mixtral, tmp_path, dims):
+    reference = MIXTRAL.reference()
+    reference(**as_torch(MIXTRAL.batch)).loss.backward()
+    for weight in reference.parameters():
+        weight.data = weight.grad
+    reference.save_pretrained(tmp_path)  # which takes its stacked experts apart
+
+    model = on_mesh(mixtral.model, dims, gradient_checkpointing=True) if dims else mixtral.model
+    grads = jax.jit(jax.grad(lambda model: model.compute_loss(**MIXTRAL.batch)[1].loss))(model)
+    jax.tree.map(lambda ours, theirs: assert_close(ours, theirs, 1e-5), grads.parameters, load(tmp_path).parameters)
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(1, 1.0), (512, 1.5)])
+def test_work_follows_the_experts_chosen(tokens, most):
+    """Counted as the program runs: every expert on every token would be 8 times the least."""
+    rows = []
+
+    class Counting(GatedMLP):
+        def __call__(self, x):
+            jax.debug.callback(lambda x: rows.append(x.size // x.shape[-1]), x)
+            return super().__call__(x)
+
+    init = Init(nnx.Rngs(0))
+    mlp = Counting(8, 8, "silu", init)
+    layer = Experts(8, [jax.tree.map(lambda x: x, mlp) for _ in range(16)], 2, True, init)
+    x = np.random.default_rng(0).standard_normal((1, tokens, 8), np.float32)
+    mixed = jax.jit(lambda layer: layer(x, ActivationSharding(AbstractMesh((), ()), ed.PartitionAxis())))(layer)
+    jax.effects_barrier()
+    assert 2 * tokens <= sum(rows) <= most * 2 * tokens
+    np.testing.assert_allclose(mixed, mlp(x), atol=1e-8)  # equal experts, so a dropped token would show
+
+
+def test_the_balancing_loss_is_refused_and_the_model_still_runs(mixtral):
+    model = load(mixtral.folder, output_router_logits=True)
+    assert_close(model(token_ids(2, 16)).logits, mixtral.logits(token_ids(2, 16)))
+    for loss in (model.compute_loss, model.chunked_loss):
+        with pytest.raises(ed.UnsupportedError, match="output_router_logits=False"):
+            loss(input_ids=token_ids())
+
+
+def test_the_planner_counts_the_chosen_experts_alone():
+    """A token through 2 of 8 experts costs what it does through one MLP of twice the size, but for the router."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 4096}
+    sparse, dense = ed.MixtralConfig(**sizes), ed.MistralConfig(**sizes | {"intermediate_size": 8192})
+    for job in (("inference", 1, 128), ("lora", 16, 2048)):  # bound by reading weights, and by arithmetic
+        seconds = [ed.plan(config, "v5e-1", *job).table.step_seconds[0] for config in (sparse, dense)]
+        assert seconds[0] == pytest.approx(seconds[1], rel=0.01)
+
+
+@pytest.mark.full
+def test_router_noise_acts_only_with_a_key(mixtral):
+    model, ids = load(mixtral.folder, router_jitter_noise=0.3), token_ids(2, 16)
+    assert_close(model(ids).logits, mixtral.logits(ids))
+    assert np.abs(model(ids, dropout_key=jax.random.key(0)).logits - mixtral.logits(ids)).max() > 0.01
+
+
+@pytest.mark.full
+def test_calibration_reaches_the_experts(mixtral):
+    ids, options = token_ids(16, 32), {"block_size": 16, "quantization_pattern": "experts", "verbose": False}
+    rounded = [mixtral.model.quantize("nf4", **options, calibration=batch) for batch in (None, {"input_ids": ids})]
+    nearest, calibrated = (np.median(np.abs(model(ids).logits - mixtral.logits(ids))) for model in rounded)
+    assert calibrated < 0.95 * nearest
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", [MIXTRAL, QWEN], ids=str)
+def test_an_attention_adapter_opens_in_peft(case, tmp_path):
+    tiny, ids = build(case, tmp_path / "base"), token_ids()
+    adapted = trained(tiny.model.apply_lora_to_layers(2, "self_attn"), 0.1)
+    adapted.save_adapter(tmp_path / "adapter")
+    with torch.no_grad():
+        theirs = peft.PeftModel.from_pretrained(tiny.reference, tmp_path / "adapter")(torch.tensor(ids)).logits
+    assert_close(adapted(ids).logits, theirs)

@@ -1,0 +1,137 @@
+"""Decoder families' configs against transformers', and what the contract test can't ask of every family."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import easydel as ed
+from contract.decoders import CASES, CONFIGS, LONGROPE
+from easydel.infra.factory import config_class
+from tiny import Tiny, assert_close, token_ids
+
+BY_NAME = {str(case): case for case in CASES}
+
+
+def build(name, folder):
+    reference = BY_NAME[name].reference()
+    reference.save_pretrained(folder)
+    return Tiny(reference, folder)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_defaults_are_transformers_own(family):
+    """Real files leave keys out, so a default is part of the maths."""
+    ours, theirs = config_class(family)(), transformers.AutoConfig.for_model(family)
+    read = ed.AutoEasyDeLConfig.from_dict(theirs.to_dict())
+    for field in dataclasses.fields(ours):
+        if field.name not in ("extras", "id2label") and getattr(ours, field.name) is not None:
+            unused_window = field.name == "sliding_window" and not getattr(ours, "use_sliding_window", True)
+            assert unused_window or getattr(ours, field.name) == getattr(read, field.name), field.name
+
+    # What we leave as None, transformers works out: it must come to the same from our export.
+    back = type(theirs).from_dict(ours.to_dict()).to_dict()
+    assert {key: back[key] for key in theirs.to_dict()} == theirs.to_dict()
+    assert ours.ropes == read.ropes
+    if hasattr(ours, "window_at"):
+        for depth in range(ours.num_hidden_layers):
+            assert (ours.window_at(depth), ours.rope_at(depth)) == (read.window_at(depth), read.rope_at(depth))
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 5e5,
+                "rope_local_base_freq": 300.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "sliding_window_pattern": 3,
+            },
+        ),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}),
+        ("phi", {"partial_rotary_factor": 0.25, "rope_theta": 500.0}),
+        ("phi3", {"hidden_size": 192, "rope_scaling": {"type": "su", **{k: LONGROPE[k] for k in list(LONGROPE)[1:]}}}),
+        ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}, "max_window_layers": 3}),
+    ],
+)
+def test_version_4_spellings_mean_what_they_do_in_transformers(family, older):
+    ours = ed.AutoEasyDeLConfig.from_dict({"model_type": family, **older})
+    theirs = transformers.AutoConfig.for_model(family, **older)
+    read = ed.AutoEasyDeLConfig.from_dict(theirs.to_dict())
+    assert ours.ropes != config_class(family)().ropes
+    for rope, expected in zip(ours.ropes, read.ropes, strict=True):
+        np.testing.assert_array_equal(rope.angles(np.arange(9)), expected.angles(np.arange(9)))
+    for depth, kind in enumerate(getattr(theirs, "layer_types", ())):
+        assert ours.slides(depth) == (kind == "sliding_attention")
+    assert older.keys() <= ours.to_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "error"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, ed.UnsupportedError),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, ed.UnsupportedError),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, ed.UnsupportedError),
+        ("gemma2", {"layer_types": ["full_attention"]}, ValueError),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 26}, ed.UnsupportedError),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 32}, ValueError),
+        ("qwen2", {"partial_rotary_factor": 0.5}, ed.UnsupportedError),
+        ("mistral", {"attention_bias": True}, ed.UnsupportedError),
+        ("mistral", {"sliding_window": 0}, ValueError),
+        ("phi", {"tie_word_embeddings": True}, ed.UnsupportedError),
+        ("phi", {"partial_rotary_factor": 2.0}, ValueError),
+        ("opt", {"layerdrop": 0.1}, ed.UnsupportedError),
+        ("opt", {"layer_norm_elementwise_affine": False}, ed.UnsupportedError),
+        ("mixtral", {"num_experts_per_tok": 9}, ValueError),
+    ],
+)
+def test_an_option_that_is_not_built_is_refused_by_name(family, setting, error):
+    with pytest.raises(error, match=next(iter(setting))):
+        ed.AutoEasyDeLConfig.from_dict({"model_type": family, **setting})
+
+
+def test_rwkv_skips_padding_and_forgets_between_documents(tmp_path):
+    tiny, ids = build("rwkv-causal_lm-0", tmp_path), token_ids(2, 16)
+    mask, segments = np.ones_like(ids), np.zeros_like(ids)
+    mask[0, [0, 1, 7]], segments[1, 6:] = 0, 1
+    logits = np.asarray(tiny.model(ids, mask, segment_ids=segments).logits)
+    assert_close(logits[0, mask[0] == 1], tiny.logits(ids[:1, mask[0] == 1])[0])
+    assert_close(logits[1, 6:], tiny.logits(ids[1:, 6:])[0])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["opt-causal_lm-0", "gemma3_text-causal_lm-0", "granite-causal_lm-0"])
+def test_vectors_continue_a_padded_cache(name, tmp_path):
+    """OPT counts positions from the cache's mask; Gemma scales in its table and Granite after it."""
+    tiny, batch = build(name, tmp_path), BY_NAME[name].prompt
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    cache = tiny.model(ids[:, :9], mask[:, :9], use_cache=True).past_key_values
+    vectors = tiny.model.get_input_embeddings()(ids[:, 9:], np.float32)
+    rest = tiny.model(inputs_embeds=vectors, attention_mask=mask, past_key_values=cache)
+    assert_close(rest.logits, tiny.logits(ids, attention_mask=mask)[:, 9:])
+
+
+@pytest.mark.full
+def test_phi3_warns_where_its_cache_goes_stale(tmp_path):
+    model = build("phi3-causal_lm-0", tmp_path).model
+    with warnings.catch_warnings(action="error", category=ed.EasyDeLWarning):
+        model.generate(token_ids(1, 6), min_new_tokens=3, max_new_tokens=3)
+    with pytest.warns(ed.EasyDeLWarning, match="past 8 tokens"):
+        model.generate(token_ids(1, 6), min_new_tokens=4, max_new_tokens=4)
+
+
+def test_a_language_model_gains_a_new_head_that_reads_the_last_real_token(llama):
+    with pytest.warns(ed.EasyDeLWarning, match="score/kernel"):
+        model = ed.AutoEasyDeLModelForSequenceClassification.from_pretrained(llama.folder, num_labels=3, verbose=False)
+    assert model.load_report.initialized == ("score/kernel",)
+    assert "score" in model.apply_lora_to_layers(2).split_lora_params()
+
+    ids, mask = token_ids(), np.ones((2, 12), int)
+    mask[0, 7:] = 0  # the config has no pad_token_id, so only the mask can tell
+    hidden = llama.reference.model(torch.tensor(ids)).last_hidden_state.detach()
+    assert_close(model(ids, mask).logits, hidden.numpy()[[0, 1], [6, 11]] @ model.parameters["score", "kernel"])

@@ -95,6 +95,7 @@ class Reader:
         return cast(value, self._model.param_dtype, key)
 
     def _locate(self, entry: Entry) -> Entry | None:
+        entry = entry._replace(key=respell(entry.key, self._model.key_spellings))
         found = locate(entry, self._keys, self._model.base_model_prefix)
         return found and found._replace(key=self._keys[found.key])
 

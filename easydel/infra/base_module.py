@@ -61,7 +61,7 @@ class EasyDeLBaseModule(nnx.Module):
     ignored_keys: ClassVar[tuple[str, ...]] = ()
     heads_and_routers: ClassVar[tuple[str, ...]] = (r"^lm_head$",)  # regexes; quantization and LoRA spare these
     new_head: ClassVar[tuple[str, ...]] = ()  # modules that start random if the checkpoint has none of their tensors
-    key_spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): from other keys to this model's
+    key_spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): to the keys that its files use
     can_generate: ClassVar[bool] = False
 
     def __init__(

@@ -23,6 +23,7 @@ class Context:
     capacity: int = static(default=0)  # when the call starts a cache, its length
     ropes: tuple[Rope, ...] = static(default=())
     angles: tuple[tuple[jax.Array, jax.Array], ...] = ()  # of each rope, computed once for all layers
+    span_ids: jax.Array | None = None  # [B, T]: tokens with the same id above 0 also see each other's future
 
     def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
         return rotate(x, *self.angles[self.ropes.index(rope)])

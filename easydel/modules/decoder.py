@@ -1,5 +1,6 @@
 """What every decoder-only family shares: the forward pass, the cache, the language-model head and `generate`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -80,6 +81,7 @@ class Decoder(EasyDeLBaseModule):
         context = Context(
             shard, self.config.attn_mechanism, key_mask, inputs.get("segment_ids"), offset, capacity, ropes, angles
         )
+        context = dataclasses.replace(context, span_ids=inputs.get("span_ids"))
         return shard.hidden(hidden), context, jax.tree.map(shard.whole, cache)
 
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
@@ -206,7 +208,7 @@ class CausalLM(EasyDeLBaseModule):
         def head(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:
             return _logits(Packed(weights, stack.shell.structure), hidden, keep=0, dropout_key=key)
 
-        chunks = chunk_count(*targets.shape, self.config.vocab_size, max(self.activation_sharding.mesh.size, 1))
+        chunks = chunk_count(targets.shape, self.config.vocab_size, max(self.activation_sharding.mesh.size, 1))
         head_key = subkey(dropout_key, len(self.blocks) + 1)
         return chunked_cross_entropy(head, weights, done.hidden, targets, config, chunks, head_key)
 

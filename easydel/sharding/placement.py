@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from easydel.sharding.axes import as_names
 from easydel.sharding.layout import Layout, part_specs, resolve_follower, resolve_variable
@@ -38,7 +38,10 @@ def as_place_fns(fns: PlaceFns | None, paths: Iterable[TreePath]) -> dict[TreePa
 
 
 def as_sharding(device: Any) -> Sharding:
-    return device if isinstance(device, Sharding) else SingleDeviceSharding(device)
+    if isinstance(device, Sharding):
+        return device
+    # jax 0.12 deprecates the class for a function that older releases lack.
+    return (getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding)(device)
 
 
 def automatic(mesh: Mesh) -> Mesh:

@@ -61,7 +61,9 @@ class Reader:
         replaced = self._drop_misfits([path for head in heads for path in head], resize_head)
         self._new = [path for head in heads if not self.entries.keys() & head for path in head]
         self._new += [path for path in replaced if path not in self._new]
-        self._check({path: entry for path, entry in usual.items() if path not in (self.entries.keys() | self._new)})
+        absent = {path: entry for path, entry in usual.items() if path not in (self.entries.keys() | self._new)}
+        self._zeros = [path for path, entry in absent.items() if entry.key in model.zero_if_absent]
+        self._check({path: entry for path, entry in absent.items() if path not in self._zeros})
 
         used = {entry.key for entry in self.entries.values()} | repeats | set(replaced.values())
         self.report = LoadReport(
@@ -76,7 +78,7 @@ class Reader:
     @property
     def paths(self) -> list[TreePath]:
         """The largest come first, while there is most room to stage them."""
-        return sorted([*self.entries, *self._new], key=lambda path: -self._targets[path].size)
+        return sorted([*self.entries, *self._new, *self._zeros], key=lambda path: -self._targets[path].size)
 
     @property
     def formats(self) -> dict[TreePath, Format]:
@@ -87,6 +89,8 @@ class Reader:
         """One weight on the host, in our axis order and the model's dtype."""
         if path in self._new:
             return self._draw(path)
+        if path in self._zeros:
+            return np.zeros(self._targets[path].shape, self._model.param_dtype)
         value, key = self._read(self.entries[path]), self.entries[path].key
         if isinstance(value, QuantizedArray):
             return value

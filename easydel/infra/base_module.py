@@ -61,6 +61,7 @@ class EasyDeLBaseModule(nnx.Module):
     ignored_keys: ClassVar[tuple[str, ...]] = ()
     heads_and_routers: ClassVar[tuple[str, ...]] = (r"^lm_head$",)  # regexes; quantization and LoRA spare these
     new_head: ClassVar[tuple[str, ...]] = ()  # modules that start random if the checkpoint has none of their tensors
+    zero_if_absent: ClassVar[tuple[str, ...]] = ()  # keys that a checkpoint may leave out when they are all zero
     key_spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): to the keys that its files use
     can_generate: ClassVar[bool] = False
 

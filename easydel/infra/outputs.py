@@ -66,3 +66,20 @@ class ContrastiveOutput(ModelOutput):
     def logits(self) -> jax.Array:
         """A row of scores for each image, as a classifier gives."""
         return self.logits_per_image
+
+
+class Seq2SeqModelOutput(ModelOutput):
+    last_hidden_state: jax.Array
+    past_key_values: Cache | None = None
+    decoder_hidden_states: tuple[jax.Array, ...] | None = None
+    encoder_last_hidden_state: jax.Array | None = None
+    encoder_hidden_states: tuple[jax.Array, ...] | None = None
+
+
+class Seq2SeqLMOutput(ModelOutput):
+    loss: jax.Array | None
+    logits: jax.Array
+    past_key_values: Cache | None = None
+    decoder_hidden_states: tuple[jax.Array, ...] | None = None
+    encoder_last_hidden_state: jax.Array | None = None
+    encoder_hidden_states: tuple[jax.Array, ...] | None = None

@@ -61,6 +61,19 @@ class Cache:
         return Cache(layers, jnp.pad(self.mask, [(0, 0), (0, capacity - self.capacity)]), self.length)
 
 
+def occupy(hidden: jax.Array, mask: Any, cache: Cache | None, capacity: int) -> tuple[jax.Array, Any, Cache | None]:
+    """Give a call's tokens their slots: `hidden`, the mask of every key that they see, and the cache's new books."""
+    B, T, _ = hidden.shape
+    real = jnp.ones((B, T), bool) if mask is None else mask
+    if cache is not None:
+        mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, real, cache.length, axis=1)
+        cache = Cache((), mask, cache.length + T)
+        hidden = jnp.where(cache.length > cache.capacity, jnp.nan, hidden)  # JAX would overwrite the last slots
+    elif capacity:
+        cache = Cache((), jnp.pad(real, [(0, 0), (0, capacity - T)]), jnp.int32(T))
+    return hidden, mask, cache
+
+
 def bucket(length: int, smallest: int = 16) -> int:
     """Round a length up to one of a few, since each new shape compiles again. Past 256 it adds at most a half."""
     power = max(smallest, 1 << (length - 1).bit_length())

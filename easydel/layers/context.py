@@ -24,6 +24,8 @@ class Context:
     ropes: tuple[Rope, ...] = static(default=())
     angles: tuple[tuple[jax.Array, jax.Array], ...] = ()  # of each rope, computed once for all layers
     span_ids: jax.Array | None = None  # [B, T]: tokens with the same id above 0 also see each other's future
+    bias: jax.Array | None = None  # [1, H, T, S]: added to every layer's self-attention scores
+    memory: tuple[jax.Array, jax.Array] | None = None  # an encoder's output [B, S, D], and its mask [B, S]
 
     def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
         return rotate(x, *self.angles[self.ropes.index(rope)])

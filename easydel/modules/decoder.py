@@ -15,7 +15,7 @@ from easydel.infra.chunked_loss import chunk_count, chunked_cross_entropy
 from easydel.infra.loss_utils import LossConfig, LossMetrics, causal_lm_loss, next_token_targets
 from easydel.infra.outputs import BaseModelOutput, CausalLMOutput
 from easydel.infra.placing import check_runnable
-from easydel.layers.cache import Cache
+from easydel.layers.cache import Cache, occupy
 from easydel.layers.context import Context
 from easydel.layers.init import Init
 from easydel.layers.linear import Embed, Linear
@@ -62,19 +62,11 @@ class Decoder(EasyDeLBaseModule):
             tokens = self.get_input_embeddings()(inputs["input_ids"], self.dtype)
         else:
             tokens = inputs["inputs_embeds"].astype(self.dtype)
-        B, T, _ = tokens.shape
+        T = tokens.shape[1]
         offset = None if cache is None else cache.length
         positions = inputs.get("position_ids", jnp.arange(T)[None] + (0 if offset is None else offset))
         hidden = self.embed(tokens, positions, inputs.get("token_type_ids"))
-
-        key_mask = inputs.get("attention_mask")
-        real = jnp.ones((B, T), bool) if key_mask is None else key_mask
-        if cache is not None:
-            key_mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, real, cache.length, axis=1)
-            cache = Cache((), key_mask, cache.length + T)
-            hidden = jnp.where(cache.length > cache.capacity, jnp.nan, hidden)  # JAX would overwrite the last slots
-        elif capacity:
-            cache = Cache((), jnp.pad(real, [(0, 0), (0, capacity - T)]), jnp.int32(T))
+        hidden, key_mask, cache = occupy(hidden, inputs.get("attention_mask"), cache, capacity)
 
         shard, ropes = self.activation_sharding, self.config.ropes
         angles = tuple(rope.angles(positions) for rope in ropes)

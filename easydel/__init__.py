@@ -44,8 +44,13 @@ if TYPE_CHECKING:
         AutoStateForZeroShotImageClassification,
         BaseAutoEasyState,
     )
+    from easydel.modules.bart import BartConfig, BartForConditionalGeneration, BartForSequenceClassification, BartModel
+    from easydel.modules.bert import BertConfig, BertForSequenceClassification, BertModel
+    from easydel.modules.clip import CLIPConfig, CLIPModel, CLIPTextConfig, CLIPVisionConfig
+    from easydel.modules.distilbert import DistilBertConfig, DistilBertForSequenceClassification, DistilBertModel
     from easydel.modules.gemma import GemmaConfig, GemmaForCausalLM, GemmaForSequenceClassification, GemmaModel
     from easydel.modules.gemma2 import Gemma2Config, Gemma2ForCausalLM, Gemma2ForSequenceClassification, Gemma2Model
+    from easydel.modules.gemma3 import Gemma3Config, Gemma3ForConditionalGeneration, Gemma3Model
     from easydel.modules.gemma3_text import (
         Gemma3ForCausalLM,
         Gemma3TextConfig,
@@ -65,7 +70,14 @@ if TYPE_CHECKING:
         GraniteForSequenceClassification,
         GraniteModel,
     )
+    from easydel.modules.idefics3 import (
+        Idefics3Config,
+        Idefics3ForConditionalGeneration,
+        Idefics3Model,
+        Idefics3VisionConfig,
+    )
     from easydel.modules.llama import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel
+    from easydel.modules.llava import LlavaConfig, LlavaForConditionalGeneration, LlavaModel
     from easydel.modules.mistral import (
         MistralConfig,
         MistralForCausalLM,
@@ -90,13 +102,18 @@ if TYPE_CHECKING:
         Qwen3MoeForSequenceClassification,
         Qwen3MoeModel,
     )
+    from easydel.modules.roberta import RobertaConfig, RobertaForSequenceClassification, RobertaModel
     from easydel.modules.rwkv import RwkvConfig, RwkvForCausalLM, RwkvModel
+    from easydel.modules.siglip import SiglipConfig, SiglipModel, SiglipTextConfig, SiglipVisionConfig
     from easydel.modules.smollm3 import (
         SmolLM3Config,
         SmolLM3ForCausalLM,
         SmolLM3ForSequenceClassification,
         SmolLM3Model,
     )
+    from easydel.modules.t5 import T5Config, T5ForConditionalGeneration, T5Model
+    from easydel.modules.whisper import WhisperConfig, WhisperForConditionalGeneration, WhisperModel
+    from easydel.modules.xlm_roberta import XLMRobertaConfig, XLMRobertaForSequenceClassification, XLMRobertaModel
     from easydel.quantization.quantizer import EasyQuantizer
     from easydel.sharding.axes import PartitionAxis
     from easydel.sharding.devices import simulate_devices

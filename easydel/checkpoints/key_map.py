@@ -36,7 +36,7 @@ class Checkpointed(Protocol):
 
     @property
     def key_spellings(self) -> tuple[tuple[str, str], ...]:
-        """`(regex, replacement)` pairs that turn the keys of other releases' checkpoints into this model's."""
+        """`(regex, replacement)` pairs that bring a module's name, or any release's key for it, to the key that is written."""
 
     @property
     def tied_weights(self) -> Mapping[TreePath, TreePath]:
@@ -60,15 +60,18 @@ class Entry(NamedTuple):
 
 
 def key_map(model: Any, adapters: bool = False) -> dict[TreePath, Entry]:
-    """Hugging Face's key for each weight. The layer that holds a weight says how it is stored."""
-    entries = {}
+    """Hugging Face's key for each weight. The layer that holds a weight says how it is stored.
+
+    With `adapters` the keys are PEFT's, which follow the modules' names even where a model's files don't.
+    """
+    entries, spellings = {}, () if adapters else getattr(model, "key_spellings", ())
     for path, variable in tree.find(model, tree.WEIGHTS).items():
         if isinstance(variable, tree.ADAPTER) and not adapters:
             continue
         layer, name = tree.at(model, path[:-1]), str(path[-1])
         forms = layer.file_forms() if hasattr(layer, "file_forms") else _FLAX_FORMS.get(type(layer), {})
         form = forms.get(name, FileForm(name))
-        entries[path] = Entry(join((*path[:-1], form.name), "."), form.axes)
+        entries[path] = Entry(respell(join((*path[:-1], form.name), "."), spellings), form.axes)
     return entries
 
 

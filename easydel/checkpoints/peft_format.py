@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from easydel.checkpoints.key_map import Entry, key_map, locate, tied_entry
+from easydel.checkpoints.key_map import Entry, key_map, locate, respell, tied_entry
 from easydel.checkpoints.source import Source
 from easydel.checkpoints.stored import Stored, open_safetensors
 from easydel.checkpoints.torch_files import open_torch
+from easydel.formats.quantized import dense
 from easydel.layers.linear import Linear
 from easydel.lora.attach import adapters_of, attach, check_unadapted
 from easydel.lora.layer import Adapter
@@ -52,6 +53,9 @@ def adapter_files(model: Any, base: Source | None) -> tuple[dict[str, Any], dict
         if path in trained:  # PEFT trains a copy of each module, so both ends of the tie need the values
             stored[tied_entry(duplicate, native=False)] = stored[entries[path]]
             whole.append(duplicate)
+    heads = _classifier_weights(model)
+    for path in heads.keys() - trained.keys():  # PEFT wraps a classifier's head, and then needs its values
+        stored[entries[path]] = to_host(dense(heads[path], model.param_dtype))
 
     adapters = {join(path, "."): layer.adapter for path, layer in layers.items()}
     usual = collections.Counter(adapters.values()).most_common(1)[0][0]
@@ -68,12 +72,19 @@ def adapter_files(model: Any, base: Source | None) -> tuple[dict[str, Any], dict
         "rank_pattern": {name: adapter.rank for name, adapter in adapters.items() if adapter.rank != usual.rank},
         "alpha_pattern": {name: adapter.alpha for name, adapter in adapters.items() if adapter.alpha != usual.alpha},
         "target_modules": sorted(map(str, short_names) if by_short_name else adapters),
-        "modules_to_save": sorted({join(path[:-1], ".") for path in whole}) or None,
+        "modules_to_save": sorted({join(path[: 1 if path in heads else -1], ".") for path in whole}) or None,
         "fan_in_fan_out": all(layer.fan_in_fan_out for layer in layers.values()),
         "bias": "none",
         "inference_mode": True,
     }
     return config, {_PREFIX + entry.key: np.asarray(entry.to_file(x), order="C") for entry, x in stored.items()}
+
+
+def _classifier_weights(model: Any) -> dict[TreePath, Any]:
+    """Of the modules that PEFT adds to `modules_to_save` for the task SEQ_CLS."""
+    if model.model_task != TaskType.SEQUENCE_CLASSIFICATION:
+        return {}
+    return {path: x for path, x in tree.values(model).items() if str(path[0]).endswith(("classifier", "score"))}
 
 
 def read_adapter_config(source: Source) -> dict[str, Any]:
@@ -91,10 +102,11 @@ def load_adapter(model: Any, source: Source, safe: bool = False) -> Any:
     path = source.find(ADAPTER_WEIGHTS) or (not safe and source.find(ADAPTER_PICKLE)) or source.require(ADAPTER_WEIGHTS)
     opened = open_torch(path) if path.name == ADAPTER_PICKLE else open_safetensors(path)
     tensors = {key.removeprefix(_PREFIX).replace(".base_layer.", "."): tensor for key, tensor in opened.items()}
+    tensors = {respell(key, model.key_spellings): tensor for key, tensor in tensors.items()}
     model = _untie_if_needed(model, tensors)
 
     def take(entry: Entry, shape: tuple[int, ...]) -> np.ndarray | None:
-        found = locate(entry, tensors, model.base_model_prefix)
+        found = _locate(entry, tensors, model)
         if found and tensors[found.key].shape != found.file_shape(shape):
             raise CheckpointError(
                 f"{found.key} in {source.name} is {tensors[found.key].shape}, where this model and the adapter's config "
@@ -120,6 +132,10 @@ def load_adapter(model: Any, source: Source, safe: bool = False) -> Any:
     return attach(model, adapters, trained, factors).merge_params_dict(whole)
 
 
+def _locate(entry: Entry, tensors: Mapping[str, Stored], model: Any) -> Entry | None:
+    return locate(entry._replace(key=respell(entry.key, model.key_spellings)), tensors, model.base_model_prefix)
+
+
 def _settings(config: Mapping[str, Any], name: str) -> Adapter:
     def lookup(patterns: str, default: Any) -> Any:
         """PEFT takes the first pattern that matches the end of the name, from a dot on."""
@@ -140,9 +156,9 @@ def _untie_if_needed(model: Any, tensors: dict[str, Stored]) -> Any:
     """PEFT changes one end of a tie at a time. Only equal copies of both ends leave it whole."""
     entries, repeats = key_map(model), []
     for duplicate, stored in model.tied_weights.items():
-        ends = [locate(e, tensors, model.base_model_prefix) for e in (tied_entry(duplicate, False), entries[stored])]
+        ends = [_locate(e, tensors, model) for e in (tied_entry(duplicate, False), entries[stored])]
         copies = [tensors[end.key].read() for end in ends if end]
-        adapted = locate(Entry(join((*duplicate[:-1], "lora_A.weight"), ".")), tensors, model.base_model_prefix)
+        adapted = _locate(Entry(join((*duplicate[:-1], "lora_A.weight"), ".")), tensors, model)
         if adapted or len(copies) == 1 or (copies and not np.array_equal(*copies)):
             return model.untie()
         repeats += [ends[0].key] if ends[0] else []

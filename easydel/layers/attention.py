@@ -72,8 +72,12 @@ class Attend(nnx.Module):
         """Which keys each query may see, [B or 1, T, S]."""
         behind = (jnp.arange(T)[:, None] + (0 if context.offset is None else context.offset) - jnp.arange(S))[None]
         mask = behind >= 0 if self.causal else jnp.ones_like(behind, bool)
+        if (spans := context.span_ids) is not None:
+            start = 0 if context.offset is None else context.offset
+            of_keys = jax.lax.dynamic_update_slice_in_dim(jnp.zeros((len(spans), S), spans.dtype), spans, start, 1)
+            mask |= (spans[:, :, None] == of_keys[:, None]) & (of_keys[:, None] > 0)
         if self.window is not None:
-            mask &= jnp.abs(behind) < self.window
+            mask &= (behind if self.causal else jnp.abs(behind)) < self.window
         if context.key_mask is not None:
             mask &= context.key_mask[:, None, :]
         if context.segment_ids is not None:

@@ -14,7 +14,7 @@ from easydel.utils.errors import UnsupportedError
 from easydel.utils.text import did_you_mean
 from easydel.utils.tree import is_concrete
 
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "segment_ids")
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "segment_ids", "span_ids")
 
 
 def check_batch(batch: dict[str, Any], config: Any, takes_token_types: bool, width: int = 0) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def check_batch(batch: dict[str, Any], config: Any, takes_token_types: bool, wid
     if "attention_mask" in batch:  # with a cache, transformers' mask covers the past too, which the cache knows
         mask = batch["attention_mask"]
         batch["attention_mask"] = as_mask(mask if cache is None else mask[..., -T:], (B, T))
-    for name in batch.keys() & {"position_ids", "segment_ids", "token_type_ids"}:
+    for name in batch.keys() & {"position_ids", "segment_ids", "token_type_ids", "span_ids"}:
         batch[name] = as_ids(batch[name], name)
         if batch[name].shape not in ((B, T), (1, T)):
             raise ValueError(f"{name} has the shape {batch[name].shape}, but the tokens have {(B, T)}.")

@@ -1,0 +1,108 @@
+"""LLaVA (Liu et al., 2023): a small MLP from a layer of CLIP or SigLIP into a language model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.infra.base_config import EasyDeLBaseConfig
+from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.layers.init import Init
+from easydel.layers.linear import Linear
+from easydel.layers.mlp import Activation
+from easydel.modules.clip import CLIPVisionConfig, CLIPVisionModel
+from easydel.modules.image_text import ImageTextConfig, ImageTextModel, ImageTextToText
+from easydel.modules.siglip import SiglipVisionConfig, SiglipVisionModel
+from easydel.modules.towers import VisionTower
+from easydel.sharding.axes import Dim
+
+# Modules are named as in transformers 5, and files as on the Hub, which every release of transformers reads.
+HUB_KEYS = (
+    (r"^model\.", ""),
+    (r"^language_model\.(?!model\.|lm_head\.)", "language_model.model."),
+    (r"^lm_head\.", "language_model.lm_head."),
+    (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
+)
+_TOWERS: dict[type, type[VisionTower]] = {CLIPVisionConfig: CLIPVisionModel, SiglipVisionConfig: SiglipVisionModel}
+_VIT_L = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+
+
+@register_config("llava")
+class LlavaConfig(ImageTextConfig):
+    aliases: ClassVar[Mapping[str, str]] = {"image_token_id": "image_token_index"}
+    vision_configs = tuple(_TOWERS)
+
+    vision_config: Any = CLIPVisionConfig.from_dict({**_VIT_L, "patch_size": 14, "image_size": 336})
+    image_token_index: int = 32000
+    projector_hidden_act: str = "gelu"
+    vision_feature_select_strategy: str = "default"
+    vision_feature_layer: int | Sequence[int] = -2
+    multimodal_projector_bias: bool = True
+
+    @property
+    def feature_layers(self) -> Sequence[int]:
+        return (self.vision_feature_layer,) if isinstance(self.vision_feature_layer, int) else self.vision_feature_layer
+
+    @property
+    def dropped_tokens(self) -> int:
+        return int(self.vision_feature_select_strategy == "default")
+
+    @property
+    def tokens_per_image(self) -> int:
+        vision = self.vision_config
+        return vision.patches_per_side**2 + _TOWERS[type(vision)].class_tokens - self.dropped_tokens
+
+    def ties(self, text_config: EasyDeLBaseConfig) -> bool:
+        """Older files say so only in `text_config`."""
+        return self.tie_word_embeddings or text_config.tie_word_embeddings
+
+    def replace(self, **changes: Any) -> Self:
+        config = super().replace(**changes)
+        if changes.get("tie_word_embeddings", True):
+            return config
+        text = config.text_config.replace(tie_word_embeddings=False)
+        return dataclasses.replace(config, text_config=text, tie_word_embeddings=False)
+
+    def check(self) -> None:
+        strategy, states = self.vision_feature_select_strategy, self.vision_config.num_hidden_layers + 1
+        if strategy not in ("default", "full"):
+            raise ValueError(f"vision_feature_select_strategy must be 'default' or 'full', not {strategy!r}.")
+        if not self.feature_layers or not all(-states <= layer < states for layer in self.feature_layers):
+            raise ValueError(
+                f"vision_feature_layer is {self.vision_feature_layer}, but there are {states} hidden states."
+            )
+
+
+class LlavaProjector(nnx.Module):
+    def __init__(self, config: LlavaConfig, init: Init) -> None:
+        seen, D = config.vision_config.hidden_size * len(config.feature_layers), config.text_config.hidden_size
+        self.linear_1 = Linear(Dim(seen, "embed"), Dim(D, "mlp"), init, bias=config.multimodal_projector_bias)
+        self.linear_2 = Linear(Dim(D, "mlp"), Dim(D, "embed"), init, bias=config.multimodal_projector_bias)
+        self.act, self.dropped = Activation(config.projector_hidden_act), config.dropped_tokens
+
+    def __call__(self, layers: Sequence[jax.Array]) -> jax.Array:
+        return self.linear_2(self.act(self.linear_1(jnp.concatenate(layers, axis=-1)[:, self.dropped :])))
+
+
+@register_module(TaskType.BASE_MODULE, LlavaConfig)
+class LlavaModel(ImageTextModel):
+    key_spellings = HUB_KEYS
+
+    def build(self, init: Init) -> None:
+        vision = self.config.vision_config
+        self.vision_tower = self.submodel(_TOWERS[type(vision)], init, vision)
+        self.multi_modal_projector = LlavaProjector(self.config, init)
+        self.language_model = self.build_decoder(init)
+
+    def see(self, images: dict[str, Any], dropout_key: jax.Array | None) -> Any:
+        states = self.tower(**images, output_hidden_states=True, dropout_key=dropout_key).hidden_states
+        return [states[layer] for layer in self.config.feature_layers]
+
+
+@register_module(TaskType.IMAGE_TEXT_TO_TEXT, LlavaConfig)
+class LlavaForConditionalGeneration(ImageTextToText):
+    trunk_class = LlavaModel
+    key_spellings = HUB_KEYS

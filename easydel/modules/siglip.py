@@ -1,0 +1,138 @@
+"""SigLIP (Zhai et al., 2023): CLIP with a sigmoid for each pair, and an image pooled by attention."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.infra.base_config import EasyDeLBaseConfig
+from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.infra.loss_utils import LossMetrics
+from easydel.infra.task_losses import contrastive_loss
+from easydel.layers.attention import Attend, split_heads
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.init import FileForm, Init
+from easydel.layers.linear import Linear
+from easydel.layers.norms import LayerNorm
+from easydel.modules.composite_config import CompositeConfig
+from easydel.modules.dual_encoder import DualEncoder
+from easydel.modules.towers import TextTower, TextTowerConfig, TowerMLP, VisionTower, VisionTowerConfig
+from easydel.sharding.axes import Dim
+from easydel.utils.enums import AttentionMechanisms
+from easydel.utils.tree import value_of
+
+
+class SiglipTextConfig(TextTowerConfig):
+    model_type = "siglip_text_model"
+
+    projection_size: int | None = None
+
+
+class SiglipVisionConfig(VisionTowerConfig):
+    model_type = "siglip_vision_model"
+
+    patch_size: int = 16
+    vision_use_head: bool = True
+
+
+@register_config("siglip")
+class SiglipConfig(CompositeConfig):
+    @classmethod
+    def part_class(cls, name: str, model_type: str | None) -> type[EasyDeLBaseConfig]:
+        return SiglipTextConfig if name == "text_config" else SiglipVisionConfig
+
+    def check(self) -> None:
+        text, vision = self.text_config, self.vision_config
+        if not vision.vision_use_head or (text.projection_size or text.hidden_size) != vision.hidden_size:
+            raise ValueError(
+                "To score images against texts, SigLIP needs vision_use_head=True, and a text projection_size equal to "
+                f"the vision hidden_size ({vision.hidden_size})."
+            )
+
+
+class SiglipTextModel(TextTower):
+    """It reads the last position, which is padding: tokenize with `padding="max_length"`, as it was trained."""
+
+    config_class = SiglipTextConfig
+
+    def build(self, init: Init) -> None:
+        super().build(init)
+        D = Dim(self.config.hidden_size, "embed")
+        self.head = Linear(D, Dim(self.config.projection_size or D.size), init, bias=True)
+
+    def finish(self, hidden: jax.Array, inputs: Any, context: Context) -> tuple[jax.Array, jax.Array | None]:
+        hidden = self.final_layer_norm(hidden)
+        return hidden, self.head(hidden[:, -1])
+
+
+class ProbeAttention(nnx.Module):
+    """One query over all patches, stored as torch's `MultiheadAttention` is: the three input kernels as one."""
+
+    def __init__(self, config: SiglipVisionConfig, init: Init) -> None:
+        H, self.head_size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        D, fused = Dim(config.hidden_size, "embed"), Dim.of_heads(H, H, H, size=self.head_size)
+        self.in_proj_weight, self.in_proj_bias = init.normal(D, fused), init.constant(0.0, fused)
+        self.out_proj = Linear(Dim.of_heads(H, size=self.head_size), D, init, bias=True)
+        self.attend = Attend(self.head_size**-0.5, init, causal=False)
+
+    def file_forms(self) -> dict[str, FileForm]:
+        return {"in_proj_weight": FileForm("in_proj_weight", (1, 0))}
+
+    def __call__(self, probe: jax.Array, x: jax.Array, context: Context) -> jax.Array:
+        kernels, biases = (
+            jnp.split(value_of(w).astype(x.dtype), 3, -1) for w in (self.in_proj_weight, self.in_proj_bias)
+        )
+        q, k, v = (
+            split_heads(jnp.matmul(source, kernel, precision=self.attend.precision) + bias, self.head_size)
+            for source, kernel, bias in zip((probe, x, x), kernels, biases, strict=True)
+        )
+        plain = dataclasses.replace(context, mechanism=AttentionMechanisms.VANILLA)  # kernels need many queries
+        seen = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
+        return self.out_proj(self.attend.over(q, seen, jnp.ones((1, 1, x.shape[1]), bool), plain))
+
+
+class SiglipPoolingHead(nnx.Module):
+    def __init__(self, config: SiglipVisionConfig, init: Init) -> None:
+        self.probe = init.normal(Dim(1), Dim(1), Dim(config.hidden_size, "embed"))
+        self.attention = ProbeAttention(config, init)
+        self.layernorm = LayerNorm(config.hidden_size, config.layer_norm_eps, init)
+        self.mlp = TowerMLP(config, init)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = self.attention(jnp.broadcast_to(value_of(self.probe).astype(x.dtype), x[:, :1].shape), x, context)
+        return (x + self.mlp(self.layernorm(x)))[:, 0]
+
+
+class SiglipVisionModel(VisionTower):
+    config_class = SiglipVisionConfig
+
+    def build(self, init: Init) -> None:
+        super().build(init)
+        self.head = SiglipPoolingHead(self.config, init) if self.config.vision_use_head else None
+
+    def finish(self, hidden: jax.Array, inputs: Any, context: Context) -> tuple[jax.Array, jax.Array | None]:
+        hidden = self.post_layernorm(hidden)
+        return hidden, None if self.head is None else self.head(hidden, context)
+
+
+@register_module(TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION, SiglipConfig)
+class SiglipModel(DualEncoder):
+    base_model_prefix = "siglip"
+    heads_and_routers = (r"^(text|vision)_model\.head\b",)
+
+    def build(self, init: Init) -> None:
+        self.text_model = self.submodel(SiglipTextModel, init, self.config.text_config)
+        self.vision_model = self.submodel(SiglipVisionModel, init, self.config.vision_config)
+        self.logit_scale, self.logit_bias = init.constant(0.0, Dim(1)), init.constant(0.0, Dim(1))
+
+    def scores(self, cosines: jax.Array) -> jax.Array:
+        return super().scores(cosines) + value_of(self.logit_bias)
+
+    @property
+    def loss_function(self) -> Callable[..., LossMetrics]:
+        return functools.partial(contrastive_loss, sigmoid=True)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,11 +29,8 @@ def lazy_exports(package: str) -> tuple[Callable[[str], Any], Callable[[], list[
         if name in homes:
             setattr(module, name, getattr(importlib.import_module(homes[name]), name))
             return getattr(module, name)
-        try:
+        if "__path__" in vars(module) and name.isidentifier() and importlib.util.find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")
-        except ModuleNotFoundError as error:
-            if error.name != f"{package}.{name}":
-                raise
-            raise AttributeError(f"module {package!r} has no attribute {name!r}") from None
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return __getattr__, lambda: sorted({*vars(module), *homes}), sorted(homes)

@@ -92,7 +92,7 @@ def unflatten(arrays: dict[str, Any], like: Any) -> Any:
             return jax.numpy.zeros(old.shape, old.dtype, device=tree.sharding_of(old))
         return jax.random.wrap_key_data(arrays[join(path)]) if _is_key(old) else arrays[join(path)]
 
-    return jax.tree.structure(like).unflatten(restored(path, old) for path, old in named_leaves(like).items())
+    return jax.tree.unflatten(jax.tree.structure(like), [restored(*named) for named in named_leaves(like).items()])
 
 
 def check_listing(saved: Listing, wanted: Listing, what: str) -> None:

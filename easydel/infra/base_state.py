@@ -31,10 +31,10 @@ class EasyDeLState:
     """Make one with `create` or `model.to_state()`. Every method that changes a state returns a new one."""
 
     step: Any
-    graphdef: Any = static()
+    graphdef: Any = dataclasses.field(metadata={"static": True})
     graphstate: Any
     graphother: Any
-    tx: Any = static()
+    tx: Any = dataclasses.field(metadata={"static": True})
     opt_state: Any
     apply_fn: Callable[..., Any] | None = static(default=None)
     seed: Any = 0
@@ -109,8 +109,7 @@ class EasyDeLState:
         return self.replace(graphstate=tree)
 
     def _with_model(self, model: Any) -> Self:
-        graphdef, graphstate, graphother = nnx.split(model, tree.TRAINED, ...)
-        state = self.replace(graphdef=graphdef, graphstate=graphstate, graphother=graphother)
+        state = self.replace(graphdef=model.graphdef, graphstate=model.graphstate, graphother=model.graphother)
         return dataclasses.replace(state, step=state._beside_weights(self.step), seed=state._beside_weights(self.seed))
 
     @property
@@ -201,7 +200,7 @@ class EasyDeLState:
         shardings, (leaves, structure) = named_leaves(shape), jax.tree.flatten(self)
         if list(shardings) != list(named_leaves(self)):
             raise ValueError("shape must hold a sharding for each array of this state, as `state.shardings` does.")
-        placed = structure.unflatten(map(place, leaves, shardings.values()))
+        placed = jax.tree.unflatten(structure, map(place, leaves, shardings.values()))
         return placed.replace(graphstate=placed.graphstate, opt_state=placed.opt_state)
 
     @no_ambient_mesh()

@@ -16,10 +16,10 @@ LOGITS_PER_DEVICE = 2**25  # in one chunk: 128 MiB of float32
 FEWEST_CHUNKS = 8  # a chunk needs several arrays of its size
 
 
-def chunk_count(batch: int, length: int, vocab_size: int, devices: int = 1) -> int:
+def chunk_count(shape: tuple[int, ...], vocab_size: int, devices: int = 1) -> int:
     """A power of two, so that it divides the usual lengths."""
-    needed = max(batch * length * vocab_size / devices / LOGITS_PER_DEVICE, FEWEST_CHUNKS)
-    return min(2 ** math.ceil(math.log2(needed)), length)
+    needed = max(math.prod(shape) * vocab_size / devices / LOGITS_PER_DEVICE, FEWEST_CHUNKS)
+    return min(2 ** math.ceil(math.log2(needed)), shape[1])
 
 
 def chunked_cross_entropy(

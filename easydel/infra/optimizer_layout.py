@@ -50,13 +50,13 @@ def shardings_like(opt_state: Any, graphstate: Any) -> list[Sharding | None]:
 def place_like(opt_state: Any, graphstate: Any) -> Any:
     leaves, structure = jax.tree.flatten(opt_state)
     pairs = zip(leaves, shardings_like(opt_state, graphstate), strict=True)
-    return structure.unflatten(leaf if sharding is None else place(leaf, sharding) for leaf, sharding in pairs)
+    return jax.tree.unflatten(structure, [leaf if where is None else place(leaf, where) for leaf, where in pairs])
 
 
 def init(tx: optax.GradientTransformation, graphstate: Any, layout: Any) -> Any:
     """`tx.init`, with each array born in its shards. `layout` is `graphstate`, or its shapes placed otherwise."""
     leaves, structure = jax.tree.flatten(jax.eval_shape(tx.init, graphstate))
-    shapes = structure.unflatten(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
     if tree.is_abstract(graphstate):
         return place_like(shapes, layout)
 
@@ -65,7 +65,7 @@ def init(tx: optax.GradientTransformation, graphstate: Any, layout: Any) -> Any:
         return [leaf.astype(leaf.dtype) if leaf.weak_type else leaf for leaf in jax.tree.leaves(tx.init(params))]
 
     shardings: Any = shardings_like(shapes, layout)
-    return structure.unflatten(jax.jit(init_optimizer, out_shardings=shardings)(graphstate))
+    return jax.tree.unflatten(structure, jax.jit(init_optimizer, out_shardings=shardings)(graphstate))
 
 
 def pins_of(arrays: Any) -> Pins | None:
@@ -91,7 +91,7 @@ def alike(new: Any, old: Any, pins: Pins | None) -> Any:
 
     olds, structure = jax.tree.flatten(old)
     pins = pins if pins is not None and len(pins) == len(olds) else [None] * len(olds)
-    return structure.unflatten(map(conform, structure.flatten_up_to(new), olds, pins))
+    return jax.tree.map(conform, new, old, jax.tree.unflatten(structure, pins))
 
 
 def misfits(opt_state: Any, graphstate: Any, tx: optax.GradientTransformation | None) -> list[str]:

@@ -41,7 +41,8 @@ class Engine:
         """The slow part of a step, which is safe to interrupt: compiling for a new shape, and copying what is lent."""
         if batch["input_ids"].shape not in self._programs:
             self._programs[batch["input_ids"].shape] = lower_train_step(self.state, batch, self.options).compile()
-        copies = {name: jax.device_put(getattr(self.state, name), may_alias=False) for name in self._lent}
+        lent = {name: getattr(self.state, name) for name in self._lent}
+        copies = jax.tree.map(lambda array: jax.device_put(array, array.sharding, may_alias=False), lent)
         self.state, self._lent = self.state.replace(**copies), set()
 
     def step(self, batch: Batch) -> StepMetrics:

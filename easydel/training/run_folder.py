@@ -57,12 +57,16 @@ class RunFolder:
             raise ValueError("There is no folder for checkpoints. Give TrainingArguments an output_dir.")
         return Path(self.args.output_dir).expanduser()
 
+    @property
+    def saves(self) -> bool:
+        return self.args.output_dir is not None and self.args.save_strategy != "no"
+
     def _base_fingerprint(self, state: EasyDeLState) -> str:
         self._fingerprint = self._fingerprint or fingerprint(state.graphother)
         return self._fingerprint
 
     def claim(self) -> None:
-        """Before a new run's first step: make sure that it can save, and that it will destroy nothing unasked."""
+        """Before a run first uses this folder: make sure that it can save, and that it will destroy nothing unasked."""
         self.path.mkdir(parents=True, exist_ok=True)
         found = list(checkpoints_in(self.path).values())
         if found and not self.args.overwrite_output_dir:
@@ -137,6 +141,8 @@ class RunFolder:
                     f"{saved.folder} can't be resumed exactly: {name} was {then!r}, and is now {data[name]!r}. Restore "
                     "that, or start a new run from AutoStateForCausalLM.from_pretrained(checkpoint).model."
                 )
+        if self.saves and saved.folder.resolve().parent != self.path.resolve():
+            self.claim()
         state = state_io.restored(state, saved, self._base_fingerprint(state))
         return state.replace(opt_state=state_io.restored_optimizer(state, saved)), TrainerState(**progress)
 

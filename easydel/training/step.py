@@ -91,7 +91,7 @@ def eval_step(model: Any, batch: Batch, options: StepOptions) -> jax.Array:
     return jnp.stack([metrics.loss, metrics.weight_sum, metrics.accuracy * metrics.weight_sum])
 
 
-def batch_sharding(model: Any, shape: tuple[int, ...]) -> jax.sharding.Sharding | None:
+def batch_sharding(model: Any, shape: tuple[int, ...]) -> Any:
     """Where an array of [..., B, T] goes: split as the model splits its activations."""
     sharding, axes = tree.sharding_of(model), model.config.partition_axis
     if not isinstance(sharding, NamedSharding):

@@ -113,7 +113,7 @@ class Trainer:
         if resume_from_checkpoint:
             self._engine.state, progress = self._folder.resume(resume_from_checkpoint, self._engine.state, self._data)
             self.progress = dataclasses.replace(progress, max_steps=self.progress.max_steps)
-        elif self._saves and not self.progress.global_step:
+        elif self._folder.saves and not self.progress.global_step:
             self._folder.claim()
         progress, start = self.progress, time.perf_counter()
         self.control = TrainerControl()
@@ -148,7 +148,7 @@ class Trainer:
                 tokens, seconds = 0, 0.0
             if self.control.should_evaluate:
                 self.evaluate()
-            if self.control.should_save or (self._saves and self._is_last_step):
+            if self.control.should_save or (self._folder.saves and self._is_last_step):
                 self.save_checkpoint()
 
     def _count_step(self, loss: float, grad_norm: float, steps_per_epoch: int) -> None:
@@ -174,7 +174,7 @@ class Trainer:
         first = args.logging_first_step and progress.global_step == 1
         control.should_log = first or due(args.logging_strategy, args.logging_steps)
         control.should_evaluate = due(evaluation, args.eval_steps or args.logging_steps)
-        control.should_save = self._saves and due(args.save_strategy, args.save_steps)
+        control.should_save = self._folder.saves and due(args.save_strategy, args.save_steps)
         self._notify("on_step_end")
         if ends_epoch:
             self._notify("on_epoch_end")
@@ -185,10 +185,6 @@ class Trainer:
     @property
     def _is_last_step(self) -> bool:
         return self.progress.global_step == self.progress.max_steps or self.control.should_training_stop
-
-    @property
-    def _saves(self) -> bool:
-        return self.args.output_dir is not None and self.args.save_strategy != "no"
 
     @no_ambient_mesh()
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:

@@ -203,7 +203,7 @@ def test_packing_gives_the_loss_of_the_documents_apart(adapted):
     assert_close(packed.history.loss[0], apart.evaluate(rows)["eval_loss"])
 
 
-def test_a_lora_run_writes_its_base_once_and_keeps_the_last_checkpoints(small, adapted, tmp_path):
+def test_a_lora_run_writes_its_base_once_and_keeps_the_last_checkpoints(adapted, tmp_path, tmp_path_factory):
     written = []
 
     class Watcher(ed.TrainerCallback):
@@ -225,6 +225,9 @@ def test_a_lora_run_writes_its_base_once_and_keeps_the_last_checkpoints(small, a
 
     with pytest.raises(FileExistsError, match="earlier run, up to checkpoint-5"):
         trainer_of(adapted, tmp_path).train()
+    elsewhere = shutil.copytree(checkpoints[0], tmp_path_factory.mktemp("other") / "checkpoint-4")
+    with pytest.raises(FileExistsError, match="earlier run"):
+        trainer_of(adapted, tmp_path).train(elsewhere)
     with pytest.raises(ed.CheckpointError, match="other frozen weights"):
         trainer_of(adapted.quantize("8bit"), tmp_path).train(True)
     with pytest.raises(ed.CheckpointError, match="rows_per_step was 8, and is now 4"):

@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+import easydel as ed
+
 
 @pytest.fixture(autouse=True)
 def view_failures():
@@ -14,3 +16,21 @@ def view_failures():
     yield records
     logger.removeHandler(handler)
     assert not records, [record.exc_info[1] for record in records]
+
+
+@pytest.fixture(scope="session")
+def small():
+    """A random Llama on one device."""
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    return ed.AutoEasyDeLModelForCausalLM.from_config({"model_type": "llama", "num_hidden_layers": 2, **sizes})
+
+
+@pytest.fixture
+def run_code():
+    """Run a view's code with these variables, and give them all afterwards."""
+
+    def run(code, **variables):
+        exec(code, variables)
+        return variables
+
+    return run

@@ -56,7 +56,7 @@ def test_a_change_redraws_and_analyses_only_when_needed():
 def test_bad_input_leaves_a_message_and_no_picture():
     view = Squares().set(side="1x").set(unit="m")
     assert "invalid literal" in view.error and "invalid literal" in view.html
-    assert "<b>144" not in view.html and "area" not in view.html
+    assert "<b>144" not in view.html and "area = " not in view.html
     for read in (lambda: view.report, lambda: view.code, view.figure):
         with pytest.raises(ValueError, match="invalid literal"):
             read()

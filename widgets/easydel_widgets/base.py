@@ -76,6 +76,9 @@ class View:
         """The report for the controls' values. It may update controls, which causes no second redraw."""
         raise NotImplementedError
 
+    def select(self, report: Any) -> None:
+        """Apply the controls that need no new report, such as a filter. A ValueError is the user's here too."""
+
     def draw(self, report: Any) -> Html | Mapping[str, Html]:
         """The picture, or one for each `panel` by name."""
         raise NotImplementedError
@@ -178,6 +181,7 @@ class View:
                     action()
                 if self._stale:
                     self._report, self._stale = self.analyse(), False
+                self.select(self._report)
             except ValueError as error:
                 self._fail(error, str(error))
             else:
@@ -202,7 +206,7 @@ class View:
         self._status.value = ""
 
     def _fail(self, error: BaseException, message: str) -> None:
-        self._error, self._report, self._stale = error, None, True
+        self._error = error
         for panel in (*self._panels.values(), self._code_panel):
             panel.value = ""
         self._status.value = _text(markup.notice(message, tone="bad"))

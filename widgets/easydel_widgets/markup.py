@@ -79,7 +79,7 @@ def table(
     picked: Collection[int] = (),
     height: int | None = None,
 ) -> Html:
-    """`right` and `wrap` name the columns of numbers and of prose; `picked` rows stand out; it scrolls past `height`."""
+    """`right` and `wrap` name the columns of numbers and of prose; `picked` rows stand out; `height` scrolls."""
     aligns = ["right" if name in right else None for name in header]
     styles = [{"align": a, "class_": "edw-wrap" if n in wrap else None} for n, a in zip(header, aligns, strict=True)]
     head = tag("tr", *(tag("th", name, align=align) for name, align in zip(header, aligns, strict=True)))

@@ -18,6 +18,15 @@ class Source(str):
     """An expression to write as it stands, such as a variable's name."""
 
 
+def pattern_text(pattern: str | re.Pattern[str]) -> str:
+    """A regex as text, with a compiled one's flags written into it."""
+    if isinstance(pattern, str):
+        return pattern
+    extra = pattern.flags & ~re.compile(pattern.pattern).flags
+    letters = "".join(letter for letter in "aimsx" if extra & getattr(re, letter.upper()))
+    return f"(?{letters}){pattern.pattern}" if letters else pattern.pattern
+
+
 def literal(value: Any, indent: str = "") -> str:
     """Source that gives `value`, with an item a line where it is long. Specs are spelt `P(...)`."""
     if isinstance(value, Source):
@@ -27,7 +36,7 @@ def literal(value: Any, indent: str = "") -> str:
     if isinstance(value, enum.Enum):
         return literal(value.value)
     if isinstance(value, re.Pattern):
-        return literal(value.pattern)
+        return literal(pattern_text(value))
     if isinstance(value, np.generic):
         return literal(value.item())
     inner = indent + "    "

@@ -1,0 +1,100 @@
+"""A tiling as a picture. The last dimension runs across, and all the others down."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from easydel.analysis.tiles import Box, Tiling
+from easydel_widgets import charts
+from easydel_widgets.markup import Html, join, muted, tag
+from easydel_widgets.theme import device_color, ink
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+WIDTH, MOST = 440, 16  # beyond this many tiles down or across, they are listed in lines instead
+STRIPES = 8
+
+
+class Grid(NamedTuple):
+    rows: int
+    columns: int
+    wrapped: bool
+
+
+def grid_of(tiling: Tiling) -> Grid:
+    rows, columns = math.prod(tiling.grid[:-1]), math.prod(tiling.grid[-1:])
+    if max(rows, columns) <= MOST:
+        return Grid(rows, columns, False)
+    return Grid(-(-len(tiling.tiles) // MOST), MOST, True)
+
+
+def holders(devices: tuple[int, ...], room: float) -> str:
+    """The devices' ids, or as much of them as fits in `room` characters."""
+    spellings = ", ".join(map(str, devices)), f"{devices[0]} and {len(devices) - 1} more"
+    short = f"{devices[0]}+{len(devices) - 1}" if len(devices) > 1 else ""
+    return next((text for text in (*spellings, short) if 0 < len(text) <= room), str(devices[0]))
+
+
+def draw(tiling: Tiling, picked: int | None = None) -> Html:
+    """A tile that several devices hold has a stripe for each. With `picked`, the other devices' tiles fade."""
+    grid = grid_of(tiling)
+    boxes = list(tiling.tiles)
+    names = [] if grid.wrapped else [_spans(box[:-1]) for box in boxes[:: grid.columns]]
+    left = 8 + charts.CHARACTER * max(map(len, names)) if any(names) else 1
+    top = 1 if grid.wrapped or not tiling.shape else 18
+    wide = (WIDTH - left) / grid.columns
+    tall = max(min(176 / grid.rows, 88 if len(tiling.shape) > 1 else 44), 19)
+    shapes = [
+        charts.label(left - 6, top + (row + 0.5) * tall, name, "end", opacity=0.72) for row, name in enumerate(names)
+    ]
+    if not grid.wrapped:
+        spans = [_spans(box[-1:]) for box in boxes[: grid.columns]]
+        every = math.ceil((charts.CHARACTER * max(map(len, spans)) + 4) / wide)
+        for column in range(0, grid.columns, every):
+            shapes.append(charts.label(left + column * wide, 8, spans[column], "start", opacity=0.72))
+    for place, (box, devices) in enumerate(tiling.tiles.items()):
+        row, column = divmod(place, grid.columns)
+        tile = _tile(left + column * wide, top + row * tall, wide - 2, tall - 2, devices, picked)
+        tip = tag("title", f"{tiling.index(box)} on {holders(devices, 120)}")
+        shapes.append(tag("g", tip, *tile, opacity=None if picked is None or picked in devices else 0.3))
+    picture = charts.svg(WIDTH, top + grid.rows * tall, *shapes, title="Tiles by device")
+    pieces = " × ".join(map(str, tiling.grid))
+    return join(picture, tag("p", muted(f"{pieces} tiles, listed in row-major order.")) if grid.wrapped else None)
+
+
+def _tile(x: float, y: float, wide: float, tall: float, devices: tuple[int, ...], picked: int | None) -> list[Html]:
+    shown = devices[:STRIPES] if picked not in devices[STRIPES:] else (*devices[: STRIPES - 1], picked or 0)
+    stripe = wide / len(shown)
+    shapes = [charts.rect(x + i * stripe, y, stripe, tall, device_color(device)) for i, device in enumerate(shown)]
+    middle = y + tall / 2
+    if len(shown) == len(devices) and (len(shown) == 1 or stripe >= 4 + charts.CHARACTER * len(str(max(devices)))):
+        return shapes + [
+            charts.label(x + (i + 0.5) * stripe, middle, device, fill=ink(device_color(device)))
+            for i, device in enumerate(shown)
+        ]
+    text = holders(devices, wide / charts.CHARACTER)
+    plate = min(charts.CHARACTER * len(text) + 6, wide)
+    shapes.append(charts.rect(x + (wide - plate) / 2, middle - 6.5, plate, 13, "#ffffff", rx=3, opacity=0.88))
+    return [*shapes, charts.label(x + wide / 2, middle, text, fill="#111111")]
+
+
+def _spans(box: Box) -> str:
+    return ", ".join(f"{start}:{stop}" for start, stop in box)
+
+
+def plot(tiling: Tiling, axes: "Axes") -> None:
+    grid = grid_of(tiling)
+    for place, devices in enumerate(tiling.tiles.values()):
+        row, column = divmod(place, grid.columns)
+        shown = devices[:STRIPES]
+        stripes = [(column + 0.98 * index / len(shown), 0.98 / len(shown)) for index in range(len(shown))]
+        axes.broken_barh(stripes, (row, 0.96), facecolors=[device_color(device) for device in shown])
+        plate = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
+        text, size = holders(devices, 40 / grid.columns), 9 if grid.columns <= 8 else 5
+        axes.text(column + 0.49, row + 0.48, text, ha="center", va="center", fontsize=size, bbox=plate)
+    axes.set(xlim=(0, grid.columns), ylim=(grid.rows, 0), xticks=[], yticks=[], frame_on=False)
+    if not grid.wrapped:
+        boxes = list(tiling.tiles)
+        axes.set_yticks([row + 0.5 for row in range(grid.rows)], [_spans(b[:-1]) for b in boxes[:: grid.columns]])
+        spans = [_spans(box[-1:]) for box in boxes[: grid.columns]]
+        axes.set_xticks([c + 0.5 for c in range(grid.columns)], spans, rotation=90 if grid.columns > 4 else 0)

@@ -1,6 +1,7 @@
 """The model that is being planned, and the forms that quantization and LoRA give it. It holds no weights."""
 
 import collections
+import copy
 import functools
 import os
 from typing import Any
@@ -17,6 +18,7 @@ from easydel.formats.quantized import QuantizedArray
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.layers.pieces import Packed
 from easydel.layers.stack import Stack
+from easydel.modules.auto.auto_modeling import BaseAutoEasyModel
 from easydel.modules.decoder import CausalLM
 from easydel.utils.errors import warn
 from easydel.utils.frozen import freeze
@@ -50,6 +52,20 @@ class Blueprint:
     def whole(self) -> Any:
         """The model with every layer."""
         return _shapes(as_model(self.preset.config)) if self.preset else self.sample
+
+    @property
+    def auto_class(self) -> str:
+        """The name of the class whose `from_pretrained` loads such a model."""
+        return next(
+            cls.__name__ for cls in BaseAutoEasyModel.__subclasses__() if cls.model_task == self.sample.model_task
+        )
+
+    def with_rules(self, partition_rules: Any) -> "Blueprint":
+        """The same model under these rules, which may tell one layer from another."""
+        ruled = copy.copy(self)
+        ruled.sample = ruled.whole = self.whole.with_config(partition_rules=partition_rules)
+        ruled._repeats, ruled._anatomies, ruled._caches = 1, {}, {}
+        return ruled
 
     def anatomy(self, job: Job) -> Anatomy:
         key = freeze([job.param_dtype, job.quantize_kwargs, job.lora_kwargs])

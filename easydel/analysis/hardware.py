@@ -162,7 +162,7 @@ def _build(kind: str, size: str) -> Hardware:
     if math.prod(grid) > chip.most_chips:
         raise ValueError(f"There is no {name}: the planner takes at most {chip.most_chips} {kind} chips, one pod.")
 
-    # A 3-D slice wraps only if it is made of whole 4×4×4 cubes; a 2-D one, along an axis as long as the pod's.
+    # A 3-D slice wraps only if it is made of whole cubes of 64; a 2-D one, along an axis as long as the pod's.
     cubes = chip.grid_axes == 3 and all(length % 4 == 0 for length in grid)
     rings = tuple(cubes or (chip.grid_axes == 2 and length**2 == chip.most_chips) for length in grid)
     grid = (*grid[:-1], grid[-1] * chip.devices)

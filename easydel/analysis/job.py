@@ -27,7 +27,7 @@ _LORA = ("lora_rank", "lora_pattern", "lora_options")
 _TRAINING = ("optim", "gradient_checkpointing", "gradient_accumulation_steps", "donate")
 _INFERENCE = ("prompt_len", "cache_dtype")
 _QUANTIZATION = ("quantization_method", "quantization_block_size", "quantization_pattern", "quantization_recipe")
-_NO_PART_IN = {
+NO_PART_IN = {
     Workload.INFERENCE: _TRAINING,
     Workload.LORA: _INFERENCE,
     Workload.FULL: _INFERENCE + _LORA + _QUANTIZATION,
@@ -63,7 +63,7 @@ class Job:
         """Check what was asked for. A `loaded` model's own dtypes are the defaults; an `adapted` one has its LoRA."""
         given = _normalised(asked)
         workload = given["workload"]
-        for name in _NO_PART_IN[workload]:
+        for name in NO_PART_IN[workload]:
             if given.get(name, getattr(cls, name)) != getattr(cls, name):
                 raise ValueError(f"{name}={asked[name]!r} plays no part in the workload '{workload}'. Leave it out.")
 

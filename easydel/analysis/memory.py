@@ -97,7 +97,7 @@ class MemoryModel:
             return 0
         positions = 1 if self.cache_row else job.seq_len
         if job.trains:
-            positions = -(-positions // chunk_count(splits.rows, positions, vocab, math.prod(splits.mesh.values())))
+            positions = -(-positions // chunk_count((splits.rows, positions), vocab, math.prod(splits.mesh.values())))
         return splits.size("logits", splits.rows, positions, vocab) * (job.itemsize + 8)
 
 

@@ -28,6 +28,8 @@ def plan(
     workload: str = "lora",
     batch_size: int | None = None,
     seq_len: int | None = None,
+    *,
+    partition_rules: Any = None,
     **settings: Any,
 ) -> "Plan":
     """Rank every mesh of `hardware` for a `workload`: `"inference"`, `"lora"` or `"full"` fine-tuning.
@@ -44,6 +46,7 @@ def plan(
     - inference: `prompt_len`, `cache_dtype`
     """
     blueprint = model if isinstance(model, Blueprint) else Blueprint(model)
+    blueprint = blueprint if partition_rules is None else blueprint.with_rules(partition_rules)
     asked = {"workload": workload, "batch_size": batch_size, "seq_len": seq_len, **settings}
     return Plan(blueprint, Hardware.of(hardware), asked)
 

@@ -73,7 +73,7 @@ def _levers(job: Job, quantized: bool) -> Iterator[list[Remedy]]:
     if full and not job.donate:
         yield [Remedy("train in the model's own memory", {"donate": True, "param_dtype": "float32"})]
     if job.trains and not job.recomputes:
-        yield [Remedy("checkpoint gradients", {"gradient_checkpointing": True})]
+        yield [Remedy("checkpoint gradients", {"gradient_checkpointing": "nothing_saveable"})]
     if job.trains:
         counts = [count for count in range(turns + 1, job.batch_size + 1) if job.batch_size % count == 0]
         yield [Remedy(f"accumulate {n} microbatches", {"gradient_accumulation_steps": n}) for n in counts]

@@ -33,7 +33,7 @@ def _ask(
 
 
 class Splits:
-    """For a pass over `rows` × `length` tokens. `token_axes` are the mesh axes along which devices see other tokens."""
+    """For a pass over `rows` of `length` tokens. Along the mesh's `token_axes`, devices see other tokens."""
 
     def __init__(self, config: Any, mesh: Mapping[str, int], rows: int, length: int, width: int) -> None:
         self.mesh, self.rows, self.length = mesh, rows, length

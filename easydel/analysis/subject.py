@@ -23,7 +23,7 @@ from easydel.utils.text import did_you_mean
 
 
 def as_model(model: Any) -> Any:
-    """A model as it is. A preset, a Hub name, a folder or a config gives one with shapes only; no weights are fetched."""
+    """A model as it is. A preset, a Hub name, a folder or a config gives one with shapes only, fetching no weights."""
     if isinstance(model, EasyDeLBaseModule):
         return model
     if isinstance(model, str | os.PathLike):

@@ -62,7 +62,7 @@ class Verification:
         axes = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
         lines = [
             f"{self.layers} layer(s) compiled for ({axes})",
-            f"Arguments on a device: {self.argument_bytes:,} bytes by the compiler, {self.planned_bytes:,} by the plan.",
+            f"Arguments a device: {self.argument_bytes:,} bytes by the compiler, {self.planned_bytes:,} by the plan.",
             *(
                 f"  {count} × {kind} over {axis}: {format_bytes(size)}"
                 for kind, axis, count, size in self.by_axis.itertuples(index=False)

@@ -1,0 +1,148 @@
+"""The parts that a plan calls exact, against the shards of real arrays."""
+
+import jax
+import numpy as np
+import pytest
+import transformers
+from jax.sharding import PartitionSpec as P
+
+import easydel as ed
+import tiny
+from easydel.analysis.presets import PRESETS
+from easydel.analysis.subject import as_model
+from easydel.layers.stack import Stack
+
+RULES = [("layers/1/mlp/up_proj", P("dp", "sp")), ("layers/0/.*lora_a", P(("dp", "fsdp"), None))]
+
+
+def held(arrays):
+    """Bytes on the fullest device."""
+    totals = {}
+    for array in jax.tree.leaves(arrays):
+        for shard in array.addressable_shards:
+            totals[shard.device] = totals.get(shard.device, 0) + shard.data.nbytes
+    return max(totals.values())
+
+
+def built(folder, candidate):
+    model = tiny.load(folder, **candidate.load_kwargs)
+    return model.apply_lora_to_layers(**candidate.lora_kwargs) if candidate.lora_kwargs else model
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"workload": "inference"},
+        {"workload": "inference", "quantization_method": "8bit", "quantization_pattern": ".*"},
+        {"workload": "lora", "quantization_method": "nf4", "quantization_block_size": 24, "lora_rank": 3},
+        {"workload": "lora", "quantization_recipe": {r"1\.mlp": ("nf4", 16), "attn": "8bit"}, "lora_pattern": "mlp"},
+        {"workload": "full", "dtype": "float16"},
+    ],
+)
+def test_weights_are_those_that_load_kwargs_give_on_every_mesh(request, family, settings):
+    folder = request.getfixturevalue(family).folder
+    plan = ed.plan(folder, "v5e-8", **settings)
+    assert len(plan.table) == 20
+    assert held(built(folder, plan.best)) == plan.table.weights_bytes[0]
+    model = built(folder, plan.candidate((8, 1, 1, 1)))
+    for row in plan.table.itertuples():
+        assert held(model.with_config(sharding_axis_dims=row.sharding_axis_dims).shard_model()) == row.weights_bytes
+
+
+def test_rules_that_tell_layers_apart_are_counted(llama):
+    plan = ed.plan(llama.folder, "v5e-8", partition_rules=RULES[:1])
+    for dims in [(2, 1, 2, 2), (4, 1, 2, 1), (2, 4, 1, 1)]:
+        assert held(built(llama.folder, plan.candidate(dims))) == plan.candidate(dims).weights_bytes
+    adapted = llama.model.apply_lora_to_layers(4).with_config(partition_rules=RULES, sharding_axis_dims=(2, 2, 2, 1))
+    assert ed.plan(adapted).candidate((2, 2, 2, 1)).weights_bytes == held(adapted.shard_model())
+
+
+def test_a_quantized_model_and_its_saved_folder_are_planned_as_they_are(llama, tmp_path):
+    model = llama.model.quantize("nf4", 16, recipe={"layers.0": "8bit"})
+    model.save_pretrained(tmp_path)
+    real = held(tiny.on_mesh(model, (1, 4, 2, 1)))
+    of_model = ed.plan(model, workload="inference").candidate((1, 4, 2, 1))
+    of_folder = ed.plan(tmp_path, workload="inference", dtype="float32").candidate((1, 4, 2, 1))
+    assert of_model.weights_bytes == of_folder.weights_bytes == real
+    assert held(built(llama.folder, of_model)) == real
+
+
+@pytest.mark.parametrize(
+    ("dims", "settings"),
+    [
+        ((1, 4, 2, 1), {"workload": "full"}),
+        ((2, 2, 2, 1), {"workload": "full", "param_dtype": "bfloat16", "donate": True, "optim": "sgd"}),
+        ((1, 2, 4, 1), {"workload": "full", "optim": "adafactor", "donate": True}),
+        ((1, 4, 2, 1), {"quantization_method": "nf4", "lora_options": {"modules_to_save": ["lm_head"]}}),
+    ],
+)
+def test_gradients_and_optimizer_are_the_trainers(tmp_path, dims, settings):
+    tiny.Tiny.build("llama", tmp_path, hidden_size=128, num_hidden_layers=1)  # Adafactor factors from 128 up
+    candidate = ed.plan(tmp_path, seq_len=16, **settings).candidate(dims)
+    model = built(tmp_path, candidate)
+    rows = [{"input_ids": ids} for ids in tiny.token_ids(8, 16)]
+    args = ed.TrainingArguments(**candidate.training_kwargs)
+    trainer = ed.Trainer(model, args, train_dataset=rows, donate=settings.get("donate", False))
+    assert trainer.progress.max_steps == 3  # one step of 8 rows an epoch
+    assert held(trainer.state.opt_state) == candidate.memory.optimizer
+    assert held(trainer.state.graphstate) == candidate.memory.gradients
+    in_place = settings.get("donate") and model.param_dtype == np.float32
+    assert candidate.memory.copy == (0 if in_place else candidate.memory.gradients)
+
+
+@pytest.mark.parametrize(("dims", "rows"), [((1, 2, 2, 2), 4), ((2, 1, 4, 1), 3)])
+def test_the_cache_is_the_one_that_generate_makes(llama, monkeypatch, dims, rows):
+    candidate = ed.plan(llama.folder, "v5e-8", "inference", rows, 125, prompt_len=20).candidate(dims)
+    caches, run = [], Stack.run
+
+    class Seen(Exception):
+        pass
+
+    def spy(*args, **kwargs):
+        caches.append(run(*args, **kwargs).cache)
+        raise Seen
+
+    monkeypatch.setattr(Stack, "run", spy)
+    with pytest.raises(Seen):
+        built(llama.folder, candidate).generate(tiny.token_ids(rows, 20), max_new_tokens=105)
+    assert caches[0].capacity == 256
+    assert held(caches[0].layers) == candidate.memory.cache
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_count_parameters_as_transformers_does(name):
+    import torch
+
+    config = PRESETS[name].config
+    with torch.device("meta"):
+        one, two = (
+            transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(**config | {"num_hidden_layers": layers})
+            ).num_parameters()
+            for layers in (1, 2)
+        )
+    count = ed.plan(name.upper(), "v5e-1", "inference").num_parameters
+    assert count == one + (two - one) * (config["num_hidden_layers"] - 1)
+    number, unit = name.rpartition("-")[2][:-1], name[-1]
+    assert count == pytest.approx(float(number) * {"m": 1e6, "b": 1e9}[unit], rel=0.25)
+
+
+@pytest.mark.parametrize("workload", ["inference", "lora"])
+def test_one_layer_of_a_preset_stands_for_all(workload):
+    settings = {"workload": workload, "quantization_method": "nf4", "dtype": "bfloat16"}
+    whole = as_model("smollm2-135m")
+    assert len(whole.blocks) == 30
+    assert ed.plan("smollm2-135m", **settings).table.equals(ed.plan(whole, **settings).table)
+
+
+def test_a_folder_comes_before_a_preset_of_its_name(llama, tmp_path, monkeypatch):
+    llama.model.save_pretrained(tmp_path / "llama-3-8b")
+    monkeypatch.chdir(tmp_path)
+    assert ed.plan("llama-3-8b").num_parameters == llama.reference.num_parameters()
+
+
+def test_an_adapter_in_a_folder_is_not_passed_over_in_silence(llama, tmp_path):
+    llama.model.apply_lora_to_layers(2).save_pretrained(tmp_path)
+    with pytest.warns(ed.EasyDeLWarning, match="adapter .* is not counted"):
+        ed.plan(tmp_path)

@@ -1,0 +1,203 @@
+"""Rankings, estimates, remedies and hardware. The worked answers are from How to Scale Your Model."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import easydel as ed
+from easydel.analysis import hardware
+from easydel.analysis.interconnect import Network
+from easydel.analysis.subject import as_model
+from easydel.infra.factory import registered_modules
+from easydel.sharding.layout import bytes_per_device
+
+SMALL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 1536}
+SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 1000}
+
+
+def test_worked_collectives():
+    assert bytes_per_device(jax.ShapeDtypeStruct((128, 2048), jnp.int8), P(("X", "Y")), {"X": 2, "Y": 8}) == 16384
+    line = Network(ed.Hardware.of("v5e-8x4"), {"X": 8, "Y": 4})
+    assert line.gather_seconds(2 * 2048 * 8192, ("Y",)) == pytest.approx(560e-6, rel=0.03)
+    cube, whole = Network(ed.Hardware.of("v4-4x4x4"), dict.fromkeys("XYZ", 4)), 2 * 1024 * 4096
+    assert cube.gather_seconds(whole / 4, ("X",)) == pytest.approx(23e-6, rel=0.03)
+    assert cube.gather_seconds(whole, ("X", "Y")) == pytest.approx(46e-6, rel=0.03)
+    assert cube.all_reduce_seconds(whole / 16, ("Z",)) == pytest.approx(11.6e-6, rel=0.03)
+    assert cube.gather_seconds(256, ("X",)) == pytest.approx(2e-6)
+    nodes = Network(ed.Hardware.of("h100-16"), {"dp": 2, "tp": 8})
+    assert nodes.gather_seconds(1e9, ("tp",)) == pytest.approx(1e9 * 7 / (8 * 4.5e11))
+    assert nodes.gather_seconds(1e9, ("dp",)) == pytest.approx(0.5e9 / 5e10)
+
+
+def test_worked_serving_of_llama_70b():
+    plan = ed.plan("llama-3-70b", "v5e-8", "inference", 32, 8192, quantization_method="8bit", cache_dtype="int8")
+    best = plan.best
+    assert plan.num_parameters == 70_553_706_496
+    assert (best.sharding_axis_dims, best.fits, best.times.limit) == ((1, 1, 8, 1), True, "memory bandwidth")
+    assert 8 * (best.memory.weights + best.memory.cache) == pytest.approx(113e9, rel=0.03)
+    assert best.step_seconds == pytest.approx(17.4e-3, rel=0.03)
+    with pytest.warns(ed.EasyDeLWarning, match="what-if"):
+        assert best.load_kwargs["quantization_method"] == "8bit"
+
+
+def test_flops_are_near_the_compilers_count():
+    model, ids = as_model(SMALL), jax.ShapeDtypeStruct((2, 256), jnp.int32)
+    step = jax.jit(jax.grad(lambda model, ids: model(ids).logits.sum()))
+    counted = step.lower(model, ids).compile().cost_analysis()["flops"]
+    plan = ed.plan(SMALL, "v5e-1", "full", 2, 256)
+    assert plan.best.times.compute * plan.hardware.flops == pytest.approx(counted, rel=0.03)
+
+
+def test_activations_are_near_what_the_backward_pass_is_given():
+    """JAX's residuals are an upper bound: XLA fuses some of them away."""
+
+    def both(**changes):
+        model, ids = as_model(SMALL | changes).to_dtype("bfloat16", True), jax.ShapeDtypeStruct((2, 512), jnp.int32)
+        pullback = jax.eval_shape(lambda model, ids: jax.vjp(lambda model: model(ids).logits, model)[1], model, ids)
+        saved = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pullback) if leaf.ndim > 2)
+        return saved, ed.plan(model, "v5e-1", "full", 2, 512).best.memory.activations
+
+    (saved, planned), (more_saved, more_planned) = both(), both(num_hidden_layers=4)
+    assert 0.5 < (more_planned - planned) / (more_saved - saved) < 1
+
+
+def test_ranking_and_reasons():
+    plan = ed.plan("llama-3-8b", "v5e-8", "inference", 8, 8192)
+    table, limit = plan.table, plan.hardware.memory_bytes
+    assert list(table.fits) == sorted(table.total_bytes <= limit, reverse=True) and 0 < table.fits.sum() < 20
+    assert table[table.fits].step_seconds.round(9).is_monotonic_increasing
+    assert table[~table.fits].total_bytes.is_monotonic_increasing
+    assert plan.best.sharding_axis_dims == (1, 1, 8, 1) and plan.best.reason.startswith("best")
+    assert "over, with 15.0 GiB for weights" in plan.candidate((-1, 1, 1, 1)).reason
+    assert "limited by communication over fsdp" in plan.candidate((1, 8, 1, 1)).reason
+    assert "does not divide 9 heads" in ed.plan("smollm2-135m").candidate((2, 1, 4, 1)).reason
+    assert plan.remedies == [] and "meshes fit" in repr(plan)
+
+
+def test_a_mesh_that_would_change_the_batch_says_so_and_ranks_lower():
+    plan = ed.plan("smollm2-135m", batch_size=4)
+    wide = plan.candidate((8, 1, 1, 1))
+    assert (plan.best.batch_size, wide.batch_size, wide.training_kwargs["per_device_train_batch_size"]) == (4, 8, 1)
+    assert "the batch grows to 8 rows" in wide.reason
+
+
+def test_each_way_to_save_memory_has_its_effect_and_its_price():
+    plan = ed.plan("llama-3-8b", "v5e-8", batch_size=32)
+    plain, dots, blocks, accumulated = (
+        plan.replace(**changes).candidate((1, 8, 1, 1))
+        for changes in (
+            {},
+            {"gradient_checkpointing": "checkpoint_dots"},
+            {"gradient_checkpointing": True},
+            {"gradient_accumulation_steps": 4},
+        )
+    )
+    assert plain.memory.activations > dots.memory.activations > 3 * blocks.memory.activations
+    assert blocks.times.compute == pytest.approx(1.5 * plain.times.compute, rel=0.05)
+    assert accumulated.memory.activations < plain.memory.activations / 3
+    assert accumulated.times.compute == pytest.approx(plain.times.compute)
+    assert accumulated.times.communication == pytest.approx(4 * plain.times.communication, rel=0.05)
+    assert blocks.load_kwargs["config_kwargs"] == {"gradient_checkpointing": "nothing_saveable"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "first"),
+    [
+        (("llama-3-70b", "v5e-256", "lora"), "checkpoint gradients"),
+        (("llama-3-8b", "colab", "lora"), "checkpoint gradients, accumulate 2 microbatches and quantize to int8"),
+        (("llama-3-8b", "colab-t4", "inference", 1), "quantize to int8"),
+        (("llama-3-70b", "kaggle", "inference"), "quantize to int8"),
+        (("llama-3-405b", "kaggle", "inference"), "move to v5e-64"),
+        (("llama-3-70b", ed.Hardware("mine", 1, 24e9, 1e12, 1e14, 1e10), "inference"), "move to 8 such devices"),
+    ],
+)
+def test_remedies_fit_and_no_part_of_one_is_spare(arguments, first):
+    plan = ed.plan(*arguments)
+    assert not plan.table.fits.any() and plan.remedies[0].description == first and first in repr(plan)
+    with pytest.warns(ed.EasyDeLWarning, match="more than"):
+        assert plan.best.load_kwargs["auto_shard_model"]
+    for remedy in plan.remedies:
+        assert plan.replace(**remedy.changes).fits
+    changes = plan.remedies[0].changes
+    for name in changes.keys() - {"batch_size"}:
+        assert not plan.replace(**{key: value for key, value in changes.items() if key != name}).fits
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "topology", "rings", "hosts"),
+    [
+        ("colab", 1, (1, 1), 0, 1),
+        ("2×T4", 2, (), 0, 1),
+        ("v3-8", 8, (2, 4), 0, 1),
+        ("v4-8", 4, (1, 2, 2), 0, 1),
+        ("v5p-512", 256, (4, 8, 8), 3, 64),
+        ("v5litepod-128", 128, (8, 16), 1, 16),
+        ("H100-16", 16, (), 0, 2),
+        ("local", 8, (), 0, 1),
+    ],
+)
+def test_hardware_names(name, devices, topology, rings, hosts):
+    found = ed.Hardware.of(name)
+    assert (found.devices, found.topology, sum(found.rings), found.hosts) == (devices, topology, rings, hosts)
+    assert all(ed.Hardware.of(name).name == name for name in hardware.PRESETS)
+
+
+@pytest.mark.parametrize(("kind", "chip"), [("TPU v5 lite", "v5e-4"), ("TPU v5", "v5p-8"), ("Tesla T4", "t4-4")])
+def test_local_accelerators_give_their_own_memory(monkeypatch, kind, chip):
+    device = types.SimpleNamespace(
+        platform="other", device_kind=kind, process_index=0, memory_stats=lambda: {"bytes_limit": 12345}
+    )
+    monkeypatch.setattr(jax, "devices", lambda: [device] * 4)
+    found = ed.Hardware.local()
+    assert (found.name, found.devices, found.memory_bytes) == (f"local {chip}", 4, 12345)
+    device.device_kind = "NVIDIA RTX A1000"
+    with pytest.raises(ValueError, match="no speeds for 'NVIDIA RTX A1000'"):
+        ed.Hardware.local()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hardware": "v5-8"}, "Did you mean"),
+        ({"hardware": "v5e-512"}, "at most 256"),
+        ({"hardware": "v4-7"}, "counts cores"),
+        ({"workload": "train"}, "'inference', 'lora', 'full'"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"seq_len": 2.5}, "seq_len must be"),
+        ({"lora_rnak": 4}, "Did you mean 'lora_rank'"),
+        ({"optim": "lion"}, "adafactor"),
+        ({"batch_size": 6, "gradient_accumulation_steps": 4}, "multiple of"),
+        ({"workload": "full", "quantization_method": "nf4"}, "plays no part"),
+        ({"workload": "inference", "gradient_checkpointing": True}, "plays no part"),
+        ({"workload": "inference", "prompt_len": 2000}, "exceeds seq_len"),
+        ({"lora_pattern": "q_prog"}, "matches no layer"),
+    ],
+)
+def test_bad_settings_name_their_cause(settings, message):
+    with pytest.raises(ValueError, match=message):
+        ed.plan(SMALL, **settings)
+
+
+def test_bad_hardware_and_meshes():
+    with pytest.raises(ValueError, match="flops must be a positive number"):
+        ed.Hardware("mine", 4, 1e9, 1e9, 0, 1e9)
+    with pytest.raises(ValueError, match="has 6 devices, not 4"):
+        ed.Hardware("mine", 4, 1e9, 1e9, 1e9, 1e9, topology=(2, 3))
+    with pytest.raises(ValueError, match="needs 6 devices, but v5e-8 has 8"):
+        ed.plan(SMALL).candidate((1, 3, 2, 1))
+
+
+@pytest.mark.parametrize("family", sorted(kind for task, kind in registered_modules() if task == ed.TaskType.CAUSAL_LM))
+def test_every_decoder_family_can_be_planned(family):
+    module = registered_modules()[ed.TaskType.CAUSAL_LM, family]
+    config = module.config_class.from_dict({"num_hidden_layers": 2, "model_type": family})
+    model = module.lazy_init(config)
+    for workload in ("inference", "lora"):
+        plan = ed.plan(model, "v5e-2", workload, 2, 128)
+        assert sum(layer.count for layer in plan.blueprint.anatomy(plan.job).attention) == 2 * (family != "rwkv")
+        assert (plan.table.activations_bytes > 0).all() and (plan.table.logits_bytes > 0).all()
+    split = ed.plan(model, "v5e-2", "inference").candidate((1, 1, 2, 1))
+    assert split.weights_bytes == ed.explain_sharding(model, (1, 1, 2, 1)).bytes_per_device

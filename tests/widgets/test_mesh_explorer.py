@@ -1,0 +1,133 @@
+import html
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import easydel as ed
+from easydel.analysis.candidate import format_seconds
+from easydel.utils.text import format_bytes
+from easydel_widgets import MeshExplorer
+
+CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 160}
+CONFIG |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 257, "max_position_embeddings": 64}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ed.AutoEasyDeLModelForCausalLM.from_config(CONFIG)
+
+
+def run(view, **names):
+    exec(view.code, names)
+    assert names["model"].mesh.devices.shape == view.candidate.sharding_axis_dims
+    shards = (array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(names["model"]))
+    assert sum(shards) == view.candidate.weights_bytes
+    return names
+
+
+@pytest.mark.parametrize(
+    ("workload", "name", "value"),
+    [
+        ("lora", "model", "llama-3.2-3b"),
+        ("lora", "hardware", "h100-8"),
+        ("lora", "workload", "full"),
+        ("lora", "batch_size", 16),
+        ("lora", "seq_len", 512),
+        ("lora", "dtype", "float32"),
+        ("lora", "param_dtype", "float32"),
+        ("lora", "quantization_method", "nf4"),
+        ("lora", "lora_rank", 4),
+        ("lora", "gradient_checkpointing", "nothing_saveable"),
+        ("lora", "gradient_accumulation_steps", 2),
+        ("full", "optim", "adafactor"),
+        ("full", "donate", True),
+        ("inference", "prompt_len", 64),
+    ],
+)
+def test_each_control_gives_the_plan_of_that_setting(workload, name, value):
+    asked = {"model": "llama-3.2-1b", "workload": workload, "batch_size": 8}
+    view = MeshExplorer(**asked)
+    before = view.report.table
+    view.controls[name].value = value
+    expected = ed.plan(**asked | {name: value})
+    assert view.report.table.equals(expected.table) and not expected.table.equals(before)
+    assert format_bytes(expected.best.total_bytes) in view.html
+    assert format_seconds(expected.best.step_seconds) in view.html
+
+
+def test_controls_that_play_no_part_are_hidden_and_left_out():
+    view = MeshExplorer("smollm2-135m", quantization_method="nf4", gradient_checkpointing=True).set(workload="full")
+    assert view.controls["quantization_method"].layout.display == "none" and "nf4" not in view.code
+    view.set(workload="inference")
+    assert view.controls["optim"].layout.display == "none" and "nf4" in view.code and "lora" not in view.code
+
+
+def test_two_meshes_side_by_side():
+    view = MeshExplorer("llama-3-8b", sharding_axis_dims=(1, -1, 2, 1))
+    view.controls["compare"].value = "(8, 1, 1, 1)"
+    assert view.candidate.sharding_axis_dims == (1, 4, 2, 1) and view.html.count("<h4>Memory of a device") == 2
+    sizes = view.figure().axes[0]
+    assert [label.get_text() for label in sizes.get_xticklabels()] == ["fsdp 4 × tp 2", "dp 8"]
+    totals = [view.report.candidate(dims).total_bytes for dims in [(1, 4, 2, 1), (8, 1, 1, 1)]]
+    assert sum(bar.get_height() for bar in sizes.patches) == pytest.approx(sum(totals) / 2**30)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("mesh", "1, 3, 2, 1", "needs 6 devices"), ("compare", "<b>", "not a mesh"), ("batch_size", 0, "1 or more")],
+)
+def test_bad_input_leaves_a_message_and_no_picture(name, value, message):
+    view = MeshExplorer("smollm2-135m")
+    good = view[name]
+    view.controls[name].value = value
+    assert message in view.error and html.escape(view.error) in view.html and "<svg" not in view.html
+    view.controls[name].value = good
+    assert view.error is None and "<svg" in view.html
+
+
+@pytest.mark.parametrize(
+    "arguments", [("llama-3-8b", "colab"), ("llama-3-8b", "v5e-8", "full"), ("llama-3-405b", "v5e-16", "inference")]
+)
+def test_the_button_applies_the_mildest_remedy(arguments):
+    view = MeshExplorer(*arguments)
+    plan = view.report
+    assert html.escape(plan.advice) in view.html and "does not fit" in view.code
+    view.controls["fix"].click()
+    assert view.candidate.fits and view.report.table.equals(plan.replace(**plan.remedies[0].changes).table)
+    assert view.controls["fix"].layout.display == "none"
+
+
+def test_compiled_collectives_are_shown_until_the_mesh_changes():
+    view = MeshExplorer(CONFIG, "v5e-2", "inference", sharding_axis_dims=(1, 1, 2, 1))
+    view.controls["compile"].click()
+    assert view.verification.agrees and "all-reduce" in view.html
+    assert view.set(compare="2 1 1 1").verification is not None
+    assert view.set(mesh="2 1 1 1").verification is None and "all-reduce" not in view.html
+
+
+def test_the_code_loads_what_was_shown(model, tmp_path):
+    folder = tmp_path / 'a "<b>" model'
+    model.save_pretrained(folder)
+    view = MeshExplorer(folder, batch_size=16, partition_rules=[("up_proj", P("tp", "fsdp"))])
+    view.set(mesh="2,2,2,1", quantization_method="nf4", gradient_checkpointing="nothing_saveable")
+    names = run(view)
+    assert names["model"].config.gradient_checkpointing == "nothing_saveable"
+    assert names["args"].per_device_train_batch_size == 4 and '"<b>"' not in view.html
+    run(MeshExplorer(CONFIG, workload="inference"), name_or_path=folder)
+
+
+def test_the_code_lays_out_a_given_model_with_other_views_choices(model):
+    view = MeshExplorer(model)
+    quantization = {"method": "nf4", "block_size": 32, "recipe": {"layers.0": "8bit"}}
+    lora = {"lora_rank": 4, "lora_pattern": "mlp", "rank_pattern": {"up_proj": 2}}
+    choices = {"sharding_axis_dims": (1, 4, 2, 1), "dtype": "bfloat16", "quantization": quantization, "lora": lora}
+    view.adopt(choices | {"partition_rules": [("down_proj", P(None, "tp"))]})
+    assert view.choices == choices
+    assert run(view, model=model)["model"].config.partition_rules == (("down_proj", P(None, "tp")),)
+
+
+def test_the_largest_view_is_small():
+    view = MeshExplorer("llama-3-405b", "v5e-256", "inference").set(compare="1, 16, 16, 1")
+    assert view.html.count("<title>device 255</title>") == 2
+    assert len(view.html.encode()) < 1e6

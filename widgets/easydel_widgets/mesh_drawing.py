@@ -1,0 +1,192 @@
+"""The pictures of `MeshExplorer`: devices, memory, time, the ranking and the collectives."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from easydel.analysis.candidate import Candidate, format_seconds
+from easydel.analysis.memory import ESTIMATED
+from easydel.analysis.planner import Plan
+from easydel.analysis.verification import Verification
+from easydel.utils.text import format_bytes
+from easydel_widgets import charts, markup, theme
+from easydel_widgets.markup import Html, join, muted, section, table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PARTS = {
+    "weights": ("weights", theme.BLUE),
+    "copy": ("Trainer's copy", theme.GREY),
+    "gradients": ("gradients", theme.GREEN),
+    "optimizer": ("optimizer", theme.PINK),
+    "cache": ("KV cache", theme.SKY),
+    "activations": ("activations", theme.ORANGE),
+    "logits": ("logits", theme.YELLOW),
+}
+MOST_DEVICES = 256
+MOST_ROWS = 40
+HALF = 440
+
+
+def mesh_name(candidate: Candidate) -> str:
+    return " × ".join(f"{axis} {size}" for axis, size in candidate.mesh.items() if size > 1) or "one device"
+
+
+def devices(candidate: Candidate, width: int = 920) -> Html:
+    """A band for each axis and one for the hosts: read down a device's column for its place in each."""
+    hardware, tall, left = candidate.hardware, 19, 74
+    count = min(hardware.devices, MOST_DEVICES)
+    cell = min((width - left) / count, 104)
+    bands, span = [], hardware.devices
+    for axis, size in candidate.mesh.items():
+        span //= size
+        bands += [(axis, size, span)] if size > 1 else []
+    bands += [("device", hardware.devices, 1), ("host", hardware.hosts, hardware.devices_per_host)]
+
+    shapes = []
+    for row, (name, size, span) in enumerate(bands):
+        y, wide = row * (tall + 2), span * cell
+        shapes.append(charts.label(left - 8, y + tall / 2, f"{name} {size}", "end"))
+        text = 6 + charts.CHARACTER * len(str(size - 1))
+        every = 1 if wide >= text else 2 ** math.ceil(math.log2(1.5 * text / wide))
+        numbers = []
+        for index, first in enumerate(range(0, count, span)):
+            x, place, own = left + first * cell, index % size, name == "device"
+            fill, shade = (theme.device_color(place), 1) if own else ("#808080", 0.12 + 0.3 * place / size)
+            shown = min(span, count - first) * cell - (2 if wide > 12 else 0.6)
+            shapes.append(charts.rect(x, y, shown, tall, fill, f"{name} {place}", opacity=float(shade)))
+            if every == 1:
+                ink = theme.ink(fill) if own else "currentColor"
+                numbers.append(charts.label(x + shown / 2, y + tall / 2, place, fill=ink))
+            elif not own and size >= 2 * every and place % every == 0:
+                numbers.append(charts.label(x + 1, y + tall / 2, place, "start"))
+        shapes += numbers
+    part = f"The first {count} devices" if count < hardware.devices else "Devices"
+    picture = charts.svg(
+        left + count * cell, len(bands) * (tall + 2), *shapes, title=f"Devices: {mesh_name(candidate)}"
+    )
+    return section("Devices", f"{part} in mesh order. Read down a column for a device's axes and host.", picture)
+
+
+def _parts(candidate: Candidate) -> list[tuple[str, str, int, str]]:
+    """The name, colour, bytes and certainty of each part that is there."""
+    sizes = candidate.memory._asdict().items()
+    return [(*PARTS[part], size, "estimate" if part in ESTIMATED else "exact") for part, size in sizes if size]
+
+
+def memory(candidate: Candidate, full: float) -> Html:
+    limit, scale, x = candidate.hardware.memory_bytes, (HALF - 2) / full, 0.0
+    shapes = [charts.rect(0, 18, limit * scale, 24, "#808080", opacity=0.14)]
+    for name, color, size, _ in _parts(candidate):
+        shapes.append(charts.rect(x, 18, size * scale, 24, color, f"{name}: {format_bytes(size)}"))
+        x += size * scale
+    edge = limit * scale
+    shapes.append(charts.line(edge, 1, edge, 46, stroke_width=1.5))
+    side, anchor = (-5, "end") if edge > HALF / 2 else (5, "start")
+    shapes.append(charts.label(edge + side, 8, f"{format_bytes(limit)} usable", anchor))
+    rows = [
+        (join(charts.swatch(c), " ", name), format_bytes(size), muted(how)) for name, c, size, how in _parts(candidate)
+    ]
+    total = (markup.tag("b", "total"), markup.tag("b", format_bytes(candidate.total_bytes)), "")
+    picture = charts.svg(HALF, 48, *shapes, title="Memory of a device")
+    return section("Memory of a device", None, picture, table(["part", "size", ""], [*rows, total], right=["size"]))
+
+
+def _times(candidate: Candidate) -> list[tuple[str, float, str]]:
+    times = candidate.times
+    links = [(f"sending over {axis}", seconds, theme.RED) for axis, seconds in times.by_axis.items() if seconds]
+    links += [("sending in all", times.communication, theme.RED)] if len(links) > 1 else []
+    return [("computing", times.compute, theme.BLUE), ("reading memory", times.reading, theme.BLUE), *links]
+
+
+def time(candidate: Candidate, full: float) -> Html:
+    rows = [
+        (name, charts.bar([(s, color)], full, width=200), format_seconds(s)) for name, s, color in _times(candidate)
+    ]
+    caption = f"Estimates at peak speed; they overlap. Limited by {candidate.times.limit}."
+    return section("Time of a step", caption, table(["work", "", "time"], rows, right=["time"]))
+
+
+def details(shown: Sequence[Candidate]) -> Html:
+    """One mesh, or two side by side on the same scales."""
+    size = max(shown[0].hardware.memory_bytes, *(candidate.total_bytes for candidate in shown))
+    seconds = max(candidate.step_seconds for candidate in shown)
+    if len(shown) == 1:
+        return join(devices(shown[0]), markup.columns(memory(shown[0], size), time(shown[0], seconds)))
+    titles = (
+        markup.notice(markup.tag("b", mesh_name(c)), ": ", c.reason, tone="good" if c.fits else "bad") for c in shown
+    )
+    return join(
+        markup.columns(*titles),
+        markup.columns(*(devices(candidate, HALF) for candidate in shown)),
+        markup.columns(*(memory(candidate, size) for candidate in shown)),
+        markup.columns(*(time(candidate, seconds) for candidate in shown)),
+    )
+
+
+def ranking(plan: Plan, shown: Sequence[Candidate]) -> Html:
+    listed = [(rank, c) for rank, c in enumerate(plan.candidates, 1) if rank <= MOST_ROWS or c in shown]
+    limit = plan.hardware.memory_bytes
+    full = min(max(limit, *(candidate.total_bytes for _, candidate in listed)), 2 * limit)
+    rows = [
+        (
+            rank,
+            markup.mono(candidate.sharding_axis_dims),
+            "yes" if candidate.fits else "no",
+            charts.bar([(size, color) for _, color, size, _ in _parts(candidate)], 1.02 * full, limit=limit),
+            format_bytes(candidate.total_bytes),
+            format_seconds(candidate.step_seconds),
+            candidate.reason,
+        )
+        for rank, candidate in listed
+    ]
+    header = ["#", f"({', '.join(plan.axis_names)})", "fits", "", "memory", "step", "why"]
+    picked = [row for row, (_, candidate) in enumerate(listed) if candidate in shown]
+    rest = f" The first {MOST_ROWS} of {len(plan.candidates)}." if len(plan.candidates) > MOST_ROWS else ""
+    body = table(header, rows, right=["#", "memory", "step"], wrap=["why"], picked=picked, height=250)
+    return section("Meshes", f"Those that fit by speed, then the rest by memory.{rest}", body)
+
+
+def collectives(checked: Verification | None) -> Html:
+    if checked is None:
+        return section("Collectives", "Press Compile to see those of the real step, on simulated devices.")
+    rows = [(kind, axis, n, format_bytes(size)) for kind, axis, n, size in checked.by_axis.itertuples(index=False)]
+    sizes = f"{checked.argument_bytes:,} bytes by the compiler, {checked.planned_bytes:,} by the plan."
+    header = ["collective", "axis", "a step", "bytes a device"]
+    return section(
+        "Collectives",
+        f"Of the real step, compiled with {checked.layers} layer(s). {' '.join(checked.caveats)}",
+        markup.notice("Arguments on a device: ", sizes, tone="good" if checked.agrees else "bad"),
+        table(header, rows, right=header[2:], height=220) if rows else markup.tag("p", "There are none."),
+    )
+
+
+def plot(shown: Sequence[Candidate], figure: "Figure") -> None:
+    sizes, times = figure.subplots(1, 2)
+    names, gib = [mesh_name(candidate).replace("$", r"\$") for candidate in shown], 2**30
+    labelled = set()
+    for column, candidate in enumerate(shown):
+        below = 0.0
+        for name, color, size, how in _parts(candidate):
+            label = None if name in labelled else f"{name} ({how})"
+            sizes.bar(column, size / gib, 0.6, bottom=below, color=color, label=label)
+            below += size / gib
+            labelled.add(name)
+    sizes.axhline(shown[0].hardware.memory_bytes / gib, color="black", linewidth=1, label="usable memory")
+    sizes.set(title="Memory of a device", ylabel="GiB", xlim=(-0.6, len(shown) - 0.4))
+    sizes.set_xticks(range(len(shown)), names)
+    sizes.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1), reverse=True)
+
+    rows = [
+        (f"{mesh}: {name}" if len(shown) > 1 else name, seconds, color)
+        for mesh, candidate in zip(names, shown, strict=True)
+        for name, seconds, color in _times(candidate)
+    ]
+    labels, seconds, colors = zip(*rows, strict=True)
+    bars = times.barh(range(len(rows)), seconds, color=colors, tick_label=labels)
+    times.bar_label(bars, list(map(format_seconds, seconds)), padding=3)
+    times.set(title="Time of a step (estimate)", xlabel="seconds", xlim=(0, 1.25 * max(seconds)))
+    times.invert_yaxis()
+    for axes in (sizes, times):
+        axes.spines[["top", "right"]].set_visible(False)

@@ -1,8 +1,10 @@
 """Running a model's blocks in turn: the one forward pass behind calls, training and generation."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -61,6 +63,20 @@ begin = piece(_begin, static_argnames="capacity")
 run_block = piece(_block, static_argnames="keep")
 _run_block_in_place = piece(_block, static_argnames="keep", donate_argnames="cache")
 
+Start = tuple[tuple[Packed, ...], jax.Array, Context]
+_starts: contextvars.ContextVar[list[Start] | None] = contextvars.ContextVar("starts", default=None)
+
+
+@contextlib.contextmanager
+def recorded_starts() -> Iterator[list[Start]]:
+    """The blocks, first input and context of each stack that runs within, however a family arranges its stacks."""
+    starts: list[Start] = []
+    token = _starts.set(starts)
+    try:
+        yield starts
+    finally:
+        _starts.reset(token)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +110,8 @@ class Stack:
         bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
         key = functools.partial(subkey, dropout_key)
         hidden, context, cache = begin(self.shell, inputs, bookkeeping, capacity=capacity, dropout_key=key(0))
+        if (starts := _starts.get()) is not None:
+            starts.append((self.blocks, hidden, context))
 
         run, block_inputs = _run_block_in_place if donate_cache else run_block, []
         for depth, block in enumerate(self.blocks):

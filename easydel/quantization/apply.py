@@ -8,7 +8,7 @@ from flax import nnx
 from tqdm.auto import tqdm
 
 from easydel.formats.quantized import Format, QuantizedArray, dense, quantize_array
-from easydel.sharding.placement import replace_weights, succeed
+from easydel.sharding.placement import place, replace_weights, succeed, to_host
 from easydel.utils import tree
 from easydel.utils.paths import TreePath, join
 
@@ -72,6 +72,14 @@ def dequantize(model: M, dtype: Any, paths: Iterable[TreePath] | None = None) ->
     values = tree.values(model)
     paths = formats_of(model) if paths is None else paths
     return replace_weights(model, {path: succeed(model, path, kind, dense(values[path], dtype)) for path in paths})
+
+
+def dequantize_like(quantized: QuantizedArray, original: Any) -> jax.Array:
+    """The rounded values in the original's dtype and place, where they run through its compiled programs."""
+    values, where = quantized.dequantize(original.dtype), tree.sharding_of(original)
+    if where is None:
+        return values
+    return place(values if where.is_fully_addressable else to_host(values), where)
 
 
 def quantize(

@@ -1,0 +1,186 @@
+"""The pictures of a `QuantizationReport`."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from easydel.analysis.quantization_report import QuantizationReport
+from easydel.utils.text import format_bytes, format_shape
+from easydel_widgets import charts, markup
+from easydel_widgets.charts import Axis, Plot
+from easydel_widgets.markup import Html
+from easydel_widgets.theme import BLUE, GREEN, ORANGE, SKY
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MIB = 2**20
+MEASURES = {
+    "relative_error": ("Error in the weights", "relative error", "‖rounded − original‖ / ‖original‖, measured."),
+    "kl_estimate": (
+        "Effect on the output",
+        "nats a token",
+        "The KL from quantizing that layer alone, estimated from gradients on the text. Logarithmic colours.",
+    ),
+    "bits_per_weight": ("Bits a weight", "bits", "Exact, with scales and padding counted."),
+}
+
+
+class Grid(NamedTuple):
+    """A column of the table, by kind of layer and depth. A layer outside the blocks stands in a last column."""
+
+    rows: list[str]
+    columns: list[str]
+    cells: dict[tuple[int, int], float]
+    places: dict[str, tuple[int, int]]
+    scale: Axis
+
+
+def grid_of(report: QuantizationReport, measure: str) -> Grid:
+    table = report.table
+    groups, depths = list(table.group.unique()), sorted(table.depth.unique(), key=lambda depth: (depth < 0, depth))
+    short = [group.rpartition("*/")[2] for group in groups]
+    places = {
+        path: (groups.index(group), depths.index(depth))
+        for path, group, depth in zip(table.path, table.group, table.depth, strict=True)
+    }
+    values = table[measure]
+    log = measure == "kl_estimate" and values.max() > 0
+    low = max(values[values > 0].min(), values.max() / 1e4) if log else values.min()
+    scale = Axis(
+        MEASURES[measure][1], low, values.max(), percent if measure == "relative_error" else charts.number, log
+    )
+    columns = [str(depth) if depth >= 0 else "–" for depth in depths]
+    cells = dict(zip(places.values(), values, strict=True))
+    return Grid(short if len(set(short)) == len(short) else groups, columns, cells, places, scale)
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def summary(report: QuantizationReport) -> Html:
+    figures = [
+        (format_bytes(report.total_bytes), f"whole model, from {format_bytes(report.original_bytes)} (exact)"),
+        (f"{report.bits_per_weight:.2f}", f"bits a weight in {len(report.table)} layers, scales counted"),
+    ]
+    if report.kl is not None:
+        figures.append((charts.number(report.kl), "KL on the text, nats a token (measured)"))
+    elif report.study.has_weights:
+        figures.append((percent(report.table.relative_error.median()), "median error in a layer (measured)"))
+    counts = report.table.format.value_counts()
+    mix = ", ".join(f"{count} in {format}" for format, count in counts.items())
+    no_weights = "This model has shapes only. Load its weights with from_pretrained to see errors and get a recipe."
+    return markup.join(
+        markup.stats(*figures),
+        markup.notice(f"The recipe's layers: {mix}.", tone="good") if len(counts) > 1 else None,
+        None if report.study.has_weights else markup.notice(no_weights, tone="info"),
+    )
+
+
+def heat(report: QuantizationReport, measure: str, picked: str | None) -> Html:
+    grid, (title, _, caption) = grid_of(report, measure), MEASURES[measure]
+    picture = charts.heat_map(grid.rows, grid.columns, grid.cells, grid.scale, picked=grid.places.get(picked or ""))
+    if not report.study.has_weights:
+        return markup.section(title, caption, picture)
+    return markup.join(markup.section(title, caption, picture), markup.columns(trade_off(report), worst(report)))
+
+
+def _cost_title(report: QuantizationReport) -> str:
+    return "Σ relative error²" if report.kl is None else "KL, nats a token"
+
+
+def trade_off(report: QuantizationReport) -> Html:
+    frontier, size = report.frontier[report.frontier.cost > 0], report.total_bytes / MIB
+    dots = {"this choice": (report.cost, ORANGE)}
+    if report.kl is not None:
+        dots = {"this, estimated": (report.cost, ORANGE), "this, measured": (report.kl, GREEN)}
+    dots = {name: dot for name, dot in dots.items() if dot[0] > 0}
+    sizes, costs = [*frontier.total_bytes / MIB, size], [*frontier.cost, *(value for value, _ in dots.values())]
+    if not costs:
+        return markup.section("Size against error", "Every format holds these weights exactly.")
+    margin = 0.04 * (max(sizes) - min(sizes))
+    plot = Plot(
+        Axis("whole model, MiB", min(sizes) - margin, max(sizes) + margin),
+        Axis(_cost_title(report), min(costs) / 1.5, max(costs) * 1.5, log=True),
+    )
+    plot.curve(frontier.total_bytes / MIB, frontier.cost)
+    for name, (value, color) in dots.items():
+        plot.dot(size, value, color, f"{name}: {charts.number(value)}", radius=4.5)
+    key = charts.legend({"recipes": BLUE} | {name: color for name, (_, color) in dots.items()})
+    if report.kl is None:
+        return markup.section("Size against error", "From all NF4 to int8's size. Add text for KL.", plot.render(), key)
+    return markup.section("Size against KL", "Recipes from all NF4 to int8's size, estimated.", plot.render(), key)
+
+
+def worst(report: QuantizationReport) -> Html:
+    estimated = report.kl is not None
+    top = report.table.nlargest(8, "kl_estimate" if estimated else "relative_error").to_dict("records")
+    header = ["Layer", "Format", "Error", *["KL"] * estimated]
+    rows = [
+        [row["path"], row["format"], percent(row["relative_error"])]
+        + ([f"{row['kl_estimate']:.2g}"] if estimated else [])
+        for row in top
+    ]
+    caption = "By estimated KL." if estimated else "By relative error."
+    return markup.section("Layers that lose most", caption, markup.table(header, rows, right=["Error", "KL"]))
+
+
+def layer(report: QuantizationReport, path: str) -> Html:
+    profile, row = report.profile(path), report.table.set_index("path").loc[path]
+    histogram = Plot(
+        Axis("weight / largest in its block", -1.02, 1.02),
+        Axis("share of weights", 0, 1.05 * profile.shares.max(), percent),
+    )
+    for start, end, share in zip(profile.edges[:-1], profile.edges[1:], profile.shares, strict=True):
+        histogram.column(start, end, share, SKY)
+    for level in profile.levels:
+        histogram.rule(level, ORANGE, opacity=1.0 if len(profile.levels) <= 16 else 0.35, stroke_width=0.9)
+    key = {"weights": SKY} | ({f"the {len(profile.levels)} levels": ORANGE} if len(profile.levels) else {})
+    about = f"{format_shape(row['shape'])}, {row['format']}, {row['bits_per_weight']:.2f} bits a weight."
+    return markup.columns(
+        markup.section(path, about, histogram.render(), charts.legend(key)),
+        markup.section(
+            "Where its outliers are",
+            "Each channel's largest weight, in multiples of the layer's RMS.",
+            _peaks(profile.input_peaks, "input"),
+            _peaks(profile.output_peaks, "output"),
+        ),
+    )
+
+
+def _peaks(peaks: np.ndarray, side: str) -> Html:
+    """Channels are drawn in at most 192 groups, each as tall as its tallest, so that no outlier is lost."""
+    top = int(peaks.argmax())
+    title = f"{side} channel (largest: {top}, at {peaks[top]:.1f}×)"
+    plot = Plot(Axis(title, 0, len(peaks), whole=True), Axis("× RMS", 0, 1.1 * peaks[top] or 1), height=118)
+    step = -(-len(peaks) // 192)
+    for start in range(0, len(peaks), step):
+        end = min(start + step, len(peaks))
+        plot.column(start, end, float(peaks[start:end].max()), ORANGE if start <= top < end else BLUE)
+    return plot.render()
+
+
+def plot(report: QuantizationReport, measure: str, figure: "Figure") -> None:
+    from easydel_widgets.figures import plain
+
+    grid, has_weights = grid_of(report, measure), report.study.has_weights
+    values = np.full((len(grid.rows), len(grid.columns)), np.nan)
+    for place, value in grid.cells.items():
+        values[place] = max(value, grid.scale.low)
+    axes: Any = figure.subplots(1, 1 + has_weights, squeeze=False, width_ratios=[2, 1][: 1 + has_weights])[0]
+    image = axes[0].imshow(values, aspect="auto", norm="log" if grid.scale.log else "linear")
+    every = -(-len(grid.columns) // 12)
+    axes[0].set_xticks(range(0, len(grid.columns), every), grid.columns[::every])
+    axes[0].set_yticks(range(len(grid.rows)), map(plain, grid.rows))
+    axes[0].set(xlabel="layer", title=MEASURES[measure][0])
+    figure.colorbar(image, ax=axes[0], label=grid.scale.title)
+    figure.suptitle(f"{format_bytes(report.total_bytes)} in all, {report.bits_per_weight:.2f} bits a weight")
+    if has_weights:
+        size, estimated = report.total_bytes / MIB, "" if report.kl is None else ", estimated"
+        axes[1].plot(report.frontier.total_bytes / MIB, report.frontier.cost, color=BLUE, label=f"recipes{estimated}")
+        axes[1].scatter(size, report.cost, color=ORANGE, label=f"this{estimated}", zorder=3)
+        if report.kl is not None:
+            axes[1].scatter(size, report.kl, color=GREEN, label="this, measured", zorder=3)
+        axes[1].set(xlabel="whole model, MiB", ylabel=_cost_title(report), yscale="log", title="Size against error")
+        axes[1].legend(frameon=False)

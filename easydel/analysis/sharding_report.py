@@ -82,7 +82,7 @@ class ShardingReport:
         return found
 
     def folded(self, pattern: str = "") -> pd.DataFrame:
-        """The tensors in whose path `pattern` is found, with layers that are alike in one row and their bytes summed."""
+        """The tensors in whose path `pattern` is found. Layers that are alike share a row, which sums their bytes."""
         regex = compile_pattern(pattern)
         groups: dict[Any, list[Any]] = {}
         for row in self.table.itertuples(index=False):

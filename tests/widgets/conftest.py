@@ -1,5 +1,6 @@
 import logging
 
+import numpy as np
 import pytest
 
 import easydel as ed
@@ -34,3 +35,11 @@ def run_code():
         return variables
 
     return run
+
+
+@pytest.fixture(scope="session")
+def adapted(small):
+    """The same with four adapters of rank 8, whose updates aren't zero."""
+    model, random = small.apply_lora_to_layers(8, "q_proj|up_proj"), np.random.default_rng(0)
+    factors = {path: value for path, value in model.parameters.items() if path[-1] == "lora_b"}
+    return model.merge_params_dict({path: random.normal(size=value.shape) for path, value in factors.items()})

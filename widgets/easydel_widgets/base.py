@@ -52,7 +52,26 @@ class Choices(TypedDict, total=False):
     lora: dict[str, Any] | None  # keywords of `model.apply_lora_to_layers`
 
 
-class View:
+class Shown:
+    """A live widget with a static form."""
+
+    widget: Any
+
+    def static(self) -> Html:
+        raise NotImplementedError
+
+    @property
+    def html(self) -> Html:
+        """The view as it stands, as HTML that needs no kernel."""
+        return tag("div", STYLE, self.static(), class_="edw edw-view")
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """A notebook with a kernel shows the widget. GitHub and nbconvert fall back on the HTML."""
+        live = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        return {WIDGET_MIMETYPE: live, "text/html": str(self.html), "text/plain": repr(self)}
+
+
+class View(Shown):
     """A report with controls. Display it as a cell's last line; `view["name"]` and `view.set` reach the controls."""
 
     title: ClassVar[str]
@@ -147,10 +166,14 @@ class View:
         if not self._panels:
             self.panel("main")
         first = self._body.index(next(iter(self._panels.values())))
-        header = ipywidgets.HTML(markup.join(STYLE, _text(self._header())))
+        header = ipywidgets.HTML(markup.join(STYLE, as_text(self._header())))
         self.widget.children = (header, *self._body[:first], self._status, *self._body[first:], self._code_panel)
         self._held = False
         self.refresh()
+
+    def embed(self) -> None:
+        """Leave the code to the `Workbench` around this view."""
+        self._code_panel.layout.display = "none"
 
     @contextlib.contextmanager
     def progress(self, label: str) -> Iterator[Callable[[int, int], None]]:
@@ -161,9 +184,9 @@ class View:
             nonlocal shown
             if time.monotonic() - shown > 0.1 or done == total:
                 shown, bar = time.monotonic(), tag("progress", value=done, max=total)
-                self._status.value = _text(markup.notice(bar, f" {label}: {done} of {total}", tone="info"))
+                self._status.value = as_text(markup.notice(bar, f" {label}: {done} of {total}", tone="info"))
 
-        self._status.value = _text(markup.notice(tag("progress"), f" {label}…", tone="info"))
+        self._status.value = as_text(markup.notice(tag("progress"), f" {label}…", tone="info"))
         try:
             yield advance
         finally:
@@ -200,16 +223,16 @@ class View:
         drawn = self.draw(self._report)
         pictures = drawn if isinstance(drawn, Mapping) else {next(iter(self._panels)): drawn}
         for name, panel in self._panels.items():
-            panel.value = _text(pictures.get(name))
+            panel.value = as_text(pictures.get(name))
         code = self.script(self._report)
-        self._code_panel.value = _text(markup.section("Code", None, tag("pre", code))) if code else ""
+        self._code_panel.value = as_text(markup.section("Code", None, tag("pre", code))) if code else ""
         self._status.value = ""
 
     def _fail(self, error: BaseException, message: str) -> None:
         self._error = error
         for panel in (*self._panels.values(), self._code_panel):
             panel.value = ""
-        self._status.value = _text(markup.notice(message, tone="bad"))
+        self._status.value = as_text(markup.notice(message, tone="bad"))
 
     # For its user
 
@@ -268,16 +291,12 @@ class View:
         self.plot(self.report, figure)
         return figure
 
-    @property
-    def html(self) -> Html:
-        """The view as it stands, as HTML that needs no kernel."""
-        return tag("div", STYLE, self.static(), class_="edw edw-view")
-
     def static(self) -> Html:
         """The title, the settings in words, and the pictures."""
         settings = " · ".join(filter(None, map(_setting, self.controls.values())))
-        panels = (Html(panel.value) for panel in (self._status, *self._panels.values(), self._code_panel))
-        return markup.join(_text(self._header(), tag("p", markup.mono(settings)) if settings else None), *panels)
+        parts = self._status, *self._panels.values(), self._code_panel
+        panels = (Html(part.value) for part in parts if part.layout.display != "none")
+        return markup.join(as_text(self._header(), tag("p", markup.mono(settings)) if settings else None), *panels)
 
     def _header(self) -> Html:
         return markup.join(tag("h3", self.title), tag("p", markup.muted(self.question)))
@@ -285,13 +304,9 @@ class View:
     def __repr__(self) -> str:
         return f"{type(self).__name__}: {self.error or repr(self._report)}"
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        """A notebook with a kernel shows the widget. GitHub and nbconvert fall back on the HTML."""
-        live = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        return {WIDGET_MIMETYPE: live, "text/html": str(self.html), "text/plain": repr(self)}
 
-
-def _text(*parts: object) -> Html:
+def as_text(*parts: object) -> Html:
+    """Markup in the views' type and colours."""
     return tag("div", *parts, class_="edw-text tex2jax_ignore mathjax_ignore")  # a regex's `$` is no formula
 
 

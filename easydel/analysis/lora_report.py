@@ -1,0 +1,164 @@
+"""What adapters would cost before training, and how much of their rank they use after it."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from easydel.analysis.subject import as_model
+from easydel.infra.placing import check_has_weights
+from easydel.layers.linear import Linear
+from easydel.layers.selection import LayerPattern, select_layers
+from easydel.lora.attach import adapters_of, check_rank, check_unadapted
+from easydel.lora.fold import decompose
+from easydel.sharding.placement import to_host
+from easydel.utils import tree
+from easydel.utils.paths import join
+from easydel.utils.text import did_you_mean, format_count
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LoraReport:
+    """`table` has a row for each adapter, with the singular values of its update, `scale · lora_a @ lora_b`.
+
+    `effective_rank` is the exponential of their entropy (Roy and Vetterli, 2007): r for r equal values, near 1 where
+    one dominates, and 0 for no update. `norm` is the update's Frobenius norm.
+    """
+
+    table: pd.DataFrame
+
+    def rank_pattern(self, budget: float) -> dict[str, int]:
+        """Ranks for `resize_lora` that hold at most `budget` parameters; a float up to 1.0 is a share of today's.
+
+        Directions are kept in order of squared singular value per parameter. Rank 0 drops an adapter.
+        """
+        if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget > 0:
+            raise ValueError(f"budget must be a number of parameters, or a share such as 0.5, not {budget!r}.")
+        share = not isinstance(budget, numbers.Integral) and budget <= 1
+        left = float(budget) * (self.parameters() if share else 1)
+        directions = [
+            (value**2 / cost, path, cost)
+            for path, values, cost in zip(self.table.path, self.table.singular_values, self._costs, strict=True)
+            for value in values
+            if value > 0
+        ]
+        if not directions:
+            raise ValueError("Every update is zero, so no rank is better than another. Train the adapters first.")
+        ranks = dict.fromkeys(self.table.path, 0)
+        for _, path, cost in sorted(directions, key=lambda direction: -direction[0]):
+            if cost <= left:
+                ranks[path], left = ranks[path] + 1, left - cost
+        if not any(ranks.values()):
+            least = min(cost for *_, cost in directions)
+            raise ValueError(f"A budget of {budget!r} keeps nothing: the smallest adapter takes {least:,} parameters.")
+        return ranks
+
+    def parameters(self, ranks: Mapping[str, int] | int | None = None) -> int:
+        """The adapters' parameters, as they are or cut to these ranks (by path, or one for all)."""
+        return int(np.dot(self._ranks(ranks), self._costs))
+
+    def truncation_errors(self, ranks: Mapping[str, int] | int) -> pd.Series:
+        """By path: the norm of what cutting to these ranks removes, as a share of the update's."""
+        norms = self.table.norm.to_numpy()
+        return pd.Series(self._removed(ranks) / np.where(norms > 0, norms, 1), self.table.path)
+
+    def truncation_error(self, ranks: Mapping[str, int] | int) -> float:
+        """The same over all updates together. It measures weights, not the model's output."""
+        return float(np.linalg.norm(self._removed(ranks)) / (np.linalg.norm(self.table.norm) or 1))
+
+    def _removed(self, ranks: Mapping[str, int] | int) -> np.ndarray:
+        pairs = zip(self.table.singular_values, self._ranks(ranks), strict=True)
+        return np.array([np.linalg.norm(values[rank:]) for values, rank in pairs])
+
+    def _ranks(self, ranks: Mapping[str, int] | int | None) -> list[int]:
+        own = dict(zip(self.table.path, self.table["rank"], strict=True))
+        asked = {} if ranks is None else ranks if isinstance(ranks, Mapping) else dict.fromkeys(own, ranks)
+        for path in asked.keys() - own.keys():
+            raise ValueError(f"There is no adapter at {path!r}.{did_you_mean(str(path), own)}")
+        return [min(check_rank(asked.get(path, rank), "A rank", 0), rank) for path, rank in own.items()]
+
+    @property
+    def _costs(self) -> list[int]:
+        """Each adapter's parameters for one unit of rank."""
+        return (self.table.parameters // self.table["rank"]).tolist()
+
+    def __repr__(self) -> str:
+        return (
+            f"{len(self.table)} adapters, {format_count(self.parameters())} parameters: mean rank "
+            f"{self.table['rank'].mean():.3g}, mean effective rank {self.table.effective_rank.mean():.3g}"
+        )
+
+
+def lora_spectrum(model: Any, *, progress: Callable[[int, int], object] | None = None) -> LoraReport:
+    """The singular values of each adapter's update, from its factors. `progress` is called with `(done, total)`."""
+    model = as_model(model)
+    layers = adapters_of(model, "lora_spectrum")
+    check_has_weights(model)
+    rows = []
+    for path, layer in layers.items():
+        factors = [to_host(tree.value_of(factor)) for factor in (layer.lora_a, layer.lora_b)]
+        if not all(np.isfinite(factor).all() for factor in factors):
+            raise ValueError(f"The adapter at {join(path)} holds NaN or infinity.")
+        rank, values = layer.adapter.rank, np.abs(decompose(layer)[1])
+        values = np.pad(values, (0, rank - len(values)))  # a layer may be narrower than its rank
+        shares = values[values > 0] / (values.sum() or 1)
+        rows.append(
+            {
+                "path": join(path),
+                "rank": rank,
+                "singular_values": values,
+                "effective_rank": math.exp(-np.dot(shares, np.log(shares))) if len(shares) else 0.0,
+                "norm": float(np.linalg.norm(values)),
+                "parameters": sum(factor.size for factor in factors),
+            }
+        )
+        if progress is not None:
+            progress(len(rows), len(layers))
+    return LoraReport(pd.DataFrame(rows))
+
+
+def has_trained_adapters(model: Any) -> bool:
+    """Whether any adapter changes its layer: a new one's `lora_b` is zero."""
+    factors = [tree.value_of(layer.lora_b) for layer in adapters_of(model).values()]
+    return not tree.is_abstract(factors) and any(to_host(factor).any() for factor in factors)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LoraCost:
+    """`table` has a row for each linear layer, whose `rank` is 0 where the pattern misses it. All counts are exact."""
+
+    table: pd.DataFrame
+    base_parameters: int
+
+    def parameters(self) -> int:
+        return int(self.table.parameters.sum())
+
+    @property
+    def bytes(self) -> int:
+        """Adapters are float32."""
+        return 4 * self.parameters()
+
+    @property
+    def training_bytes(self) -> int:
+        """With their gradients and AdamW's two moments."""
+        return 4 * self.bytes
+
+    def __repr__(self) -> str:
+        hits, count = int((self.table["rank"] > 0).sum()), self.parameters()
+        return f"{hits} adapters, {format_count(count)} parameters: {count / self.base_parameters:.2%} of the model's"
+
+
+def lora_cost(model: Any, lora_rank: int, lora_pattern: LayerPattern | None = None) -> LoraCost:
+    """Which layers `apply_lora_to_layers` would adapt, and at what cost. It needs no weights."""
+    model = as_model(model)
+    check_unadapted(model)
+    check_rank(lora_rank, "lora_rank", 1)
+    hits, rows = select_layers(model, lora_pattern, "lora_pattern"), []
+    for path, layer in tree.find(model, Linear).items():
+        shape, rank = tree.value_of(layer.kernel).shape, lora_rank if path in hits else 0
+        rows.append({"path": join(path), "shape": shape, "rank": rank, "parameters": rank * sum(shape)})
+    return LoraCost(pd.DataFrame(rows), sum(value.size for value in model.parameters.values()))

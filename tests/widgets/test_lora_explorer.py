@@ -1,0 +1,66 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from easydel.utils.text import format_count
+from easydel.widgets import LoraExplorer
+
+
+def ranks_of(model):
+    factors = {path: value for path, value in model.parameters.items() if path[-1] == "lora_a"}
+    return {"/".join(map(str, path[:-1])): value.shape[1] for path, value in factors.items()}
+
+
+def trainable(model):
+    return sum(leaf.size for leaf in jax.tree.leaves(model.graphstate))
+
+
+@pytest.mark.parametrize("change", [{}, {"rank": 3}, {"pattern": r"layers/1/.*(q|up)_proj|lm_head"}])
+def test_before_training_the_code_gives_the_cost_shown(small, run_code, change):
+    view = LoraExplorer(small).set(**change)
+    model, table = run_code(view.code, model=small)["model"], view.report.table
+    assert ranks_of(model) == {row.path: row.rank for row in table.itertuples() if row.rank}
+    assert f"<b>{format_count(trainable(model))}</b>" in view.html and view.report.parameters() == trainable(model)
+    assert ("By layer" in view.html) == ("pattern" in change)
+    assert sum(bar.get_width() for bar in view.figure().axes[0].patches) == trainable(model)
+
+
+def test_untrained_adapters_are_the_starting_point(small, run_code):
+    model = small.apply_lora_to_layers(3, "q_proj|v_proj")
+    view = LoraExplorer(model)
+    assert view.report.parameters() == trainable(model)
+    assert set(ranks_of(run_code(view.set(rank=5).code, model=model)["model"]).values()) == {5}
+
+
+@pytest.mark.parametrize(("budget", "limit"), [("50%", 2304), ("1.5K", 1500), ("1,000", 1000), ("0.25", 1152)])
+def test_after_training_the_code_gives_the_ranks_shown(adapted, run_code, budget, limit):
+    view = LoraExplorer(adapted)
+    assert view.rank_pattern is None and run_code(view.code, model=adapted)["model"] is adapted
+    model = run_code(view.set(budget=budget).code, model=adapted)["model"]
+    assert ranks_of(model) == {path: rank for path, rank in view.rank_pattern.items() if rank}
+    assert limit - 160 < trainable(model) <= limit and f"<b>{format_count(trainable(model))}</b>" in view.html
+
+
+def test_an_adapter_can_be_picked(adapted):
+    view = LoraExplorer(adapted, budget=0.5)
+    row = view.report.table.iloc[-1]
+    title = f"<title>{row.singular_values[0]:.3g}</title>"
+    assert title not in view.html and title in view.set(adapter=row.path).html
+    np.testing.assert_array_equal([bar.get_height() for bar in view.figure().axes[1].patches], row.singular_values)
+
+
+def test_bad_input(small, adapted):
+    for view, message in [
+        (LoraExplorer(small).set(rank=0), "1 or more"),
+        (LoraExplorer(small).set(pattern="q_proj("), "not a regular expression"),
+        (LoraExplorer(small).set(pattern="<b>"), "matches no layer"),
+        (LoraExplorer(adapted).set(budget="half"), "not a budget"),
+        (LoraExplorer(adapted).set(budget="5"), "keeps nothing"),
+    ]:
+        assert re.search(message, view.error) and "<svg" not in view.html and "<b>" not in view.html
+    with pytest.raises(ValueError, match="are trained"):
+        LoraExplorer(adapted, 4)
+    with pytest.raises(ValueError, match="has none"):
+        LoraExplorer(small, budget=0.5)

@@ -1,0 +1,62 @@
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from easydel.widgets import Workbench
+
+UP = ("model", "layers", 0, "mlp", "up_proj")
+
+
+def test_every_tabs_decision_reaches_the_others_and_the_script(small, run_code):
+    bench = Workbench(small, "v5e-8", batch_size=8, seq_len=16)
+    bench["sharding"].set(mesh="1, 4, 2, 1", rules="down_proj -> P(None, 'tp')")
+    bench["quantization"].set(block_size=32, pattern="mlp")
+    bench["lora"].set(rank=3, pattern="up_proj")
+    mesh, sharding = bench["mesh"], bench["sharding"]
+    assert mesh.candidate.sharding_axis_dims == (1, 4, 2, 1) and mesh["lora_rank"] == 3
+    assert mesh["quantization_method"] == "nf4" and bench.html.count("<pre>") == 1
+
+    weights = run_code(bench.code, model=small)["model"].parameters
+    assert weights[*UP, "lora_a"].shape == (64, 3) and weights[*UP, "kernel"].block_size == 32
+    assert weights[*UP[:-1], "down_proj", "kernel"].sharding.spec == P(None, "tp")
+    held = sum(part.addressable_shards[0].data.nbytes for part in jax.tree.leaves(list(weights.values())))
+    assert held == sharding.report.bytes_per_device
+    alone = run_code(sharding.code, model=small)["model"].parameters
+    assert held == sum(part.addressable_shards[0].data.nbytes for part in jax.tree.leaves(list(alone.values())))
+
+    bench["mesh"].set(mesh="1, 8, 1, 1", lora_rank=5)
+    assert bench["sharding"].report.mesh["fsdp"] == 8 and bench["lora"]["rank"] == 5
+    assert bench.figure().axes[0].get_xlabel() == "adapter parameters"
+
+
+def test_looking_decides_nothing_until_it_is_used(small):
+    bench = Workbench(small, batch_size=8, seq_len=16)
+    before = bench.code
+    assert bench["quantization"].error is None and bench.code == before
+    bench.widget.children[2].children[0].click()
+    assert "quantize" in bench.code and "quantize" not in before
+
+
+def test_bad_input_leaves_no_script(small):
+    bench = Workbench(small, batch_size=8, seq_len=16)
+    bench["sharding"].set(rules="(")
+    assert "no script until" in bench.html and "<pre>" not in bench.html
+    bench["sharding"].set(rules="", mesh="1, 3, 1, 1")
+    with pytest.raises(ValueError, match="8"):
+        bench.code  # noqa: B018
+    bench["sharding"].set(mesh="2, 4, 1, 1")
+    assert "(2, 4, 1, 1)" in bench.code
+
+
+def test_trained_adapters_are_cut_in_the_script(adapted, run_code):
+    bench = Workbench(adapted, batch_size=8, seq_len=16)
+    view = bench["lora"].set(budget="50%")
+    model = run_code(bench.code, model=adapted)["model"]
+    assert sum(leaf.size for leaf in jax.tree.leaves(model.graphstate)) == view.report.parameters(view.rank_pattern)
+
+
+def test_a_preset_needs_no_weights():
+    bench = Workbench("smollm2-135m")
+    assert bench["lora"].set(rank=4).error is None and "from_pretrained" in bench.code and "lora_rank=4" in bench.code
+    with pytest.raises(ValueError, match="needs the weights"):
+        bench["quantization"]

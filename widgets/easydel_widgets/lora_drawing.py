@@ -1,0 +1,187 @@
+"""The pictures of `LoraExplorer`."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from easydel.analysis.lora_report import LoraCost, LoraReport
+from easydel.utils.paths import as_path, fold, join
+from easydel.utils.text import format_bytes, format_count, format_shape
+from easydel_widgets import charts, markup
+from easydel_widgets.charts import Axis, Plot
+from easydel_widgets.markup import Html, mono, muted
+from easydel_widgets.theme import BLUE, GREY, ORANGE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_percent = "{:.0%}".format
+
+
+class Places(NamedTuple):
+    """Layers on a grid: a row for each projection and a column for each layer number."""
+
+    rows: list[str]
+    columns: list[object]
+    cells: dict[str, tuple[int, int]]
+
+    @classmethod
+    def of(cls, paths: Iterable[str]) -> "Places":
+        keys = {}
+        for text in paths:
+            path = as_path(text)
+            at = next((index for index, part in enumerate(path) if isinstance(part, int)), None)
+            keys[text] = (((), path), -1) if at is None else ((path[:at], path[at + 1 :]), int(path[at]))
+        kinds = list(dict.fromkeys(kind for kind, _ in keys.values()))
+        numbers = sorted({number for _, number in keys.values()})
+        several = len({stack for stack, _ in kinds if stack}) > 1  # an encoder and a decoder, say
+        rows = [join(stack + rest if several else rest) for stack, rest in kinds]
+        cells = {text: (kinds.index(kind), numbers.index(number)) for text, (kind, number) in keys.items()}
+        return cls(rows, [number if number >= 0 else "–" for number in numbers], cells)
+
+    def heat_map(self, values: Mapping[str, float], scale: Axis, picked: str | None = None) -> Html:
+        cells = {self.cells[path]: value for path, value in values.items()}
+        return charts.heat_map(self.rows, self.columns, cells, scale, picked=self.cells.get(picked or ""))
+
+
+def _by_projection(table: Any) -> dict[str, Any]:
+    return dict(iter(table.groupby(table.path.map(lambda path: fold(as_path(path))), sort=False)))
+
+
+def cost(report: LoraCost) -> Html:
+    table, count = report.table, report.parameters()
+    groups = _by_projection(table)
+    largest = max(group.parameters.sum() for group in groups.values())
+    rows = []
+    for name, group in groups.items():
+        hit, size = group[group["rank"] > 0], group.parameters.sum()
+        shapes = ", ".join(map(format_shape, collections.Counter(group["shape"])))
+        amount = format_count(size) if size else muted("none")
+        bar = charts.bar([(size, BLUE)], largest, width=160)
+        rows.append((mono(name) if size else muted(mono(name)), shapes, f"{len(hit)} of {len(group)}", amount, bar))
+    adapted = table[table["rank"] > 0]
+    partly = any(0 < (group["rank"] > 0).sum() < len(group) for group in groups.values())
+    scale = Axis("parameters", 0, adapted.parameters.max(), format_count)
+    where = Places.of(table.path).heat_map(dict(zip(adapted.path, adapted.parameters, strict=True)), scale)
+    return markup.join(
+        markup.stats(
+            (format_count(count), f"parameters, {count / report.base_parameters:.2%} of the model's"),
+            (len(adapted), f"adapters on {len(table)} linear layers"),
+            (format_bytes(report.bytes), "to store"),
+            (format_bytes(report.training_bytes), "with gradients and AdamW"),
+        ),
+        markup.section(
+            "What the pattern hits",
+            "Counts are exact, and are for all devices together.",
+            markup.table(("layer", "in × out", "adapted", "parameters", ""), rows, right=("adapted", "parameters")),
+        ),
+        markup.section("By layer", "A blank has no adapter.", where) if partly else None,
+    )
+
+
+def spectrum(report: LoraReport, ranks: Mapping[str, int] | None) -> Html:
+    table = report.table.assign(kept=[(ranks or {}).get(row.path, row.rank) for row in report.table.itertuples()])
+    figures: list[tuple[object, object]] = [
+        (format_count(report.parameters()), f"parameters in {len(table)} adapters"),
+        (f"{table.effective_rank.mean():.1f} of {table['rank'].mean():.3g}", "mean effective rank"),
+    ]
+    if ranks is not None:
+        figures.append((format_count(report.parameters(ranks)), "parameters kept"))
+        figures.append((f"{report.truncation_error(ranks):.1%}", "error in the updates"))
+    rows = [
+        (
+            mono(name),
+            len(group),
+            *(f"{group[column].mean():.3g}" for column in ("rank", "effective_rank", "kept", "norm")),
+        )
+        for name, group in _by_projection(table).items()
+    ]
+    header = ("layer", "adapters", "rank", "effective rank", "rank kept", "update's norm")
+    means = markup.section("Projections", "Means over layers.", markup.table(header, rows, right=header[1:]))
+    return markup.join(markup.stats(*figures), means)
+
+
+def maps(report: LoraReport, ranks: Mapping[str, int] | None, picked: str) -> Html:
+    table = report.table
+    places, most = Places.of(table.path), table["rank"].max()
+    used = places.heat_map(dict(zip(table.path, table.effective_rank, strict=True)), Axis("rank", 0, most), picked)
+    first = markup.section("Effective rank", "How many directions each update really uses.", used)
+    if ranks is None:
+        return first
+    kept = places.heat_map(ranks, Axis("rank", 0, most), picked)
+    return markup.join(first, markup.section("Rank kept", "Rank 0 drops the adapter.", kept))
+
+
+def _trade_off(report: LoraReport) -> dict[str, list[tuple[float, float]]]:
+    """`(share of the parameters, error)` points, for ranks chosen by budget and for one rank everywhere."""
+    whole, most = report.parameters(), int(report.table["rank"].max())
+    least = (report.table.parameters // report.table["rank"]).max()
+    choices: dict[str, list[Any]] = {
+        "ranks by budget": [0, *(report.rank_pattern(int(size)) for size in np.linspace(least, whole, 16))],
+        "one rank for all": sorted({round(rank) for rank in np.linspace(0, most, 17)}),
+    }
+    return {
+        name: [(report.parameters(ranks) / whole, report.truncation_error(ranks)) for ranks in options]
+        for name, options in choices.items()
+    }
+
+
+def details(report: LoraReport, ranks: Mapping[str, int] | None, picked: str) -> Html:
+    row = report.table[report.table.path == picked].iloc[0]
+    kept = row["rank"] if ranks is None else ranks[picked]
+    across = Axis("direction", 0.5, row["rank"] + 0.5, whole=True)
+    values = Plot(across, Axis("singular value", 0, row.singular_values[0] or 1))
+    for index, value in enumerate(row.singular_values, 1):
+        values.column(index - 0.42, index + 0.42, value, BLUE if index <= kept else GREY, f"{value:.3g}")
+    error = report.truncation_errors({picked: kept})[picked]
+    caption = f"Effective rank {row.effective_rank:.1f}. Keeping {kept} of {row['rank']} is an error of {error:.1%}."
+
+    curves = Plot(Axis("parameters kept", 0, 1, _percent), Axis("error", 0, 1, _percent))
+    colors = {"ranks by budget": BLUE, "one rank for all": ORANGE}
+    for name, points in reversed(_trade_off(report).items()):
+        curves.curve([x for x, _ in points], [y for _, y in points], colors[name])
+    if ranks is not None:
+        curves.dot(report.parameters(ranks) / report.parameters(), report.truncation_error(ranks), radius=5)
+    key = charts.legend({"kept": BLUE, "cut": GREY})
+    removed = "The norm of what is cut, as a share of all updates' norm."
+    return markup.columns(
+        markup.section("Singular values", caption, values.render(), key),
+        markup.section("Error from truncating", removed, curves.render(), charts.legend(colors)),
+    )
+
+
+def plot_cost(report: LoraCost, figure: "Figure") -> None:
+    from easydel_widgets.figures import plain
+
+    sizes = {plain(name): group.parameters.sum() for name, group in _by_projection(report.table).items()}
+    axes = figure.subplots()
+    axes.barh(list(sizes), list(sizes.values()), color=BLUE)
+    axes.set(xlabel="adapter parameters", title=repr(report))
+    axes.invert_yaxis()
+
+
+def plot_spectrum(report: LoraReport, ranks: Mapping[str, int] | None, picked: str, figure: "Figure") -> None:
+    from easydel_widgets.figures import plain
+
+    figure.set_size_inches(10, 6.5)
+    axes = figure.subplot_mosaic([["map", "map"], ["values", "error"]])
+    table, places = report.table.set_index("path"), Places.of(report.table.path)
+    grid = np.full((len(places.rows), len(places.columns)), np.nan)
+    for path, cell in places.cells.items():
+        grid[cell] = table.effective_rank[path]
+    image = axes["map"].imshow(grid, aspect="auto", vmin=0, vmax=table["rank"].max(), cmap="viridis")
+    figure.colorbar(image, label="effective rank")
+    every = -(-len(places.columns) // 20)
+    axes["map"].set_xticks(range(0, len(places.columns), every), [str(name) for name in places.columns[::every]])
+    axes["map"].set_yticks(range(len(places.rows)), [plain(name) for name in places.rows])
+    axes["map"].set(xlabel="layer", title=repr(report))
+    values = table.singular_values[picked]
+    colors = [BLUE if ranks is None or index < ranks[picked] else GREY for index in range(len(values))]
+    axes["values"].bar(range(1, len(values) + 1), values, color=colors)
+    axes["values"].set(xlabel="direction", ylabel="singular value", title=plain(picked))
+    for (name, points), color in zip(_trade_off(report).items(), (BLUE, ORANGE), strict=True):
+        axes["error"].plot(*np.transpose(points), color=color, label=name)
+    axes["error"].set(xlabel="share of parameters kept", ylabel="relative error", title="Error from truncating")
+    axes["error"].legend(frameon=False)

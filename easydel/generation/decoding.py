@@ -60,6 +60,7 @@ class Decoding:
     def __init__(
         self,
         model: LanguageModel,
+        stack: Stack,
         prompt: Prompt,
         shared: Mapping[str, Any],
         *,
@@ -68,7 +69,7 @@ class Decoding:
         use_cache: bool,
         state: Any,
     ) -> None:
-        self.stack, self.sharding, self.shared = Stack.of(model), model.activation_sharding, shared
+        self.stack, self.sharding, self.shared = stack, model.activation_sharding, shared
         self.width = bucket(prompt.longest)  # rows end together at a bucket's edge
         self.capacity, self.use_cache = cache_capacity(self.width + count), use_cache
         self.prompt = prompt.laid_out(copies, self.width, self.width if use_cache else self.capacity)

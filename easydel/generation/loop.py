@@ -1,5 +1,6 @@
 """The decoding loop. It runs on the host, over compiled pieces, so that it can stream, stop and be interrupted."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
@@ -16,6 +17,7 @@ from easydel.generation.options import Options
 from easydel.generation.prompt import Prompt
 from easydel.generation.sampling import Rule, Sampler
 from easydel.layers.pieces import piece
+from easydel.layers.stack import Stack
 from easydel.utils.errors import UnsupportedError
 
 
@@ -55,6 +57,7 @@ def generate(
     *,
     per_token: Mapping[str, Any] | None = None,
     shared: Mapping[str, Any] | None = None,
+    stack: Stack | None = None,
     rule: Rule | None = None,
 ) -> GenerateOutput:
     """Continue each row of `input_ids`.
@@ -62,21 +65,36 @@ def generate(
     `per_token` and `shared` are further inputs for the model's `begin`, given to it with the prompt only. Those in
     `per_token` are [B, T, ...]: they are moved and copied with the tokens, and are zero elsewhere; `inputs_embeds`
     among them stands in for `input_ids`. Those in `shared`, such as an encoder's memory, are passed as they are.
+    `stack` has the blocks to run, where those are not all of the model's.
     """
-    try:
+    with ending_on_error(streamer):
         prompt = Prompt.read(input_ids, attention_mask, per_token or {}, options, model.config.vocab_size)
         count = _count_new_tokens(options, prompt, model.config.learned_positions)
         sampler = Sampler.of(options, model.config.vocab_size, prompt.tokens.shape[1], count, rule)
-        start = functools.partial(Decoding, model, prompt, shared or {}, count=count, use_cache=options.use_cache)
+        start = functools.partial(
+            Decoding, model, stack or Stack.of(model), prompt, shared or {}, count=count, use_cache=options.use_cache
+        )
         given = prompt.tokens.repeat(options.num_return_sequences, axis=0)
         if options.num_beams == 1:
-            return _sample(start, given, sampler, count, options, as_key(prng_key), streamer)
-        if streamer is not None:
+            outputs = _sample(start, given, sampler, count, options, as_key(prng_key), streamer)
+        elif streamer is None:
+            outputs = _search(start, given, sampler, count, options)
+        else:
             raise UnsupportedError("Beam search can't stream: a later step may change any token. Pass num_beams=1.")
-        return _search(start, given, sampler, count, options)
-    finally:
+    if streamer is not None:
+        streamer.end()
+    return outputs
+
+
+@contextlib.contextmanager
+def ending_on_error(streamer: Streamer | None) -> Iterator[None]:
+    """A thread that reads the stream would otherwise wait for ever."""
+    try:
+        yield
+    except BaseException:
         if streamer is not None:
-            streamer.end()  # after an error too, or a thread that reads the stream would wait for ever
+            streamer.end()
+        raise
 
 
 def as_key(key: Any) -> np.ndarray:
@@ -126,7 +144,7 @@ def _sample(
     streamer: Streamer | None,
 ) -> GenerateOutput:
     decoding = start(copies=options.num_return_sequences, state=(np.zeros(len(given), bool), key))
-    pad = np.int32(next(id for id in (options.pad_token_id, *options.eos_token_id, 0) if id is not None))
+    pad = np.int32(options.filler)
     columns, record = [given], _Record(options)
     if streamer is not None:
         streamer.put(given)

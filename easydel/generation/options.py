@@ -94,6 +94,11 @@ class Options:
                 f"num_beams={self.num_beams} finds only so many."
             )
 
+    @property
+    def filler(self) -> int:
+        """What follows the end of a row that finished before the others."""
+        return next(id for id in (self.pad_token_id, *self.eos_token_id, 0) if id is not None)
+
     def new_tokens(self, prompt_length: int, room: int | None) -> int:
         """The most tokens to add. `room` is what the model's learned positions leave, if it has them."""
         if self.max_new_tokens is None and self.max_length is None:

@@ -1,0 +1,191 @@
+"""Whisper (Radford et al., 2022), in every size."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from easydel.generation.loop import Streamer
+from easydel.infra.factory import TaskType, register_config, register_module
+from easydel.layers.conv import Conv1d
+from easydel.layers.dropout import Dropout
+from easydel.layers.init import Init
+from easydel.layers.linear import Embed
+from easydel.layers.mlp import ACTIVATIONS
+from easydel.layers.norms import LayerNorm
+from easydel.layers.stack import Block
+from easydel.modules import whisper_generation
+from easydel.modules.bart import NORM_EPSILON, BartLayer, BartShapeConfig, token_table
+from easydel.modules.encoder_decoder import EncoderDecoder
+from easydel.modules.encoder_decoder_call import check_encoded
+from easydel.modules.encoder_decoder_layers import Side
+from easydel.modules.encoder_decoder_lm import Seq2SeqLM
+from easydel.modules.whisper_timestamps import FRAMES_PER_POSITION
+from easydel.sharding.activations import no_ambient_mesh
+from easydel.sharding.axes import Dim
+
+
+@register_config("whisper")
+class WhisperConfig(BartShapeConfig):
+    """`scale_embedding` needs no field: transformers reads it and never applies it."""
+
+    aliases: ClassVar[Mapping[str, str]] = {
+        **BartShapeConfig.aliases,
+        "max_position_embeddings": "max_target_positions",
+    }
+    refused_in_training = (*BartShapeConfig.refused_in_training, "apply_spec_augment")
+
+    vocab_size: int = 51865
+    num_mel_bins: int = 80
+    d_model: int = 384
+    encoder_layers: int = 4
+    encoder_ffn_dim: int = 1536
+    encoder_attention_heads: int = 6
+    decoder_layers: int = 4
+    decoder_ffn_dim: int = 1536
+    decoder_attention_heads: int = 6
+    max_source_positions: int = 1500
+    max_target_positions: int = 448
+    dropout: float = 0.0
+    apply_spec_augment: bool = False
+    pad_token_id: int | None = 50256
+    bos_token_id: int | None = 50256
+    eos_token_id: int | Sequence[int] | None = 50256
+    decoder_start_token_id: int | None = 50257
+    suppress_tokens: Sequence[int] | None = None
+    begin_suppress_tokens: Sequence[int] | None = (220, 50256)
+
+    @property
+    def learned_positions(self) -> int:
+        return self.max_target_positions
+
+    @property
+    def window(self) -> int:
+        """How many frames the encoder hears at once: 3000, which is 30 s."""
+        return FRAMES_PER_POSITION * self.max_source_positions
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("num_mel_bins", "max_source_positions", "max_target_positions")
+
+
+class WhisperLayer(BartLayer):
+    norm_first = True
+    key_bias = False
+
+
+class WhisperSide(Side):
+    def __init__(self, config: WhisperConfig, side: str, positions: int, init: Init) -> None:
+        self.embed_positions = Embed(Dim(positions), Dim(config.d_model, "embed"), init)
+        self.dropout = Dropout(config.dropout)
+        self.layers = nnx.data([WhisperLayer(config, side, init) for _ in range(getattr(config, f"{side}_layers"))])
+        self.layer_norm = LayerNorm(config.d_model, NORM_EPSILON, init)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.layers
+
+    def final_norm(self, hidden: jax.Array) -> jax.Array:
+        return self.layer_norm(hidden)
+
+
+class WhisperEncoder(WhisperSide):
+    def __init__(self, config: WhisperConfig, init: Init) -> None:
+        super().__init__(config, "encoder", config.max_source_positions, init)
+        S, D = Dim(config.max_source_positions), Dim(config.d_model, "embed")
+        self.conv1 = Conv1d(Dim(config.num_mel_bins), D, 3, init)
+        self.conv2 = Conv1d(Dim(D.size), D, 3, init, stride=FRAMES_PER_POSITION)
+        angles = np.arange(S.size)[:, None] * np.geomspace(1, 1e-4, D.size // 2)
+        sinusoids = jnp.asarray(np.hstack([np.sin(angles), np.cos(angles)]), init.param_dtype)
+        self.embed_positions.embedding = nnx.Param(sinusoids, dims=(S, D))
+
+    def embed(self, vectors: jax.Array, positions: jax.Array) -> jax.Array:
+        gelu = ACTIVATIONS["gelu"]
+        hidden = gelu(self.conv2(gelu(self.conv1(vectors))))
+        sinusoids = self.embed_positions(jnp.arange(hidden.shape[1]), hidden.dtype)
+        return self.dropout(hidden + jax.lax.stop_gradient(sinusoids))
+
+
+class WhisperDecoder(WhisperSide):
+    def __init__(self, config: WhisperConfig, init: Init) -> None:
+        super().__init__(config, "decoder", config.max_target_positions, init)
+        self.embed_tokens = token_table(config, init)
+
+    def embed(self, vectors: jax.Array, positions: jax.Array) -> jax.Array:
+        return self.dropout(vectors + self.embed_positions(positions, vectors.dtype))
+
+
+class _Whisper(EncoderDecoder):
+    token_table = ("decoder", "embed_tokens")
+    encoder_inputs = ("input_features", "attention_mask")
+
+    def begin(self, inputs: dict[str, Any], cache: Any, capacity: int) -> Any:
+        if "input_features" in inputs:
+            inputs = {"inputs_embeds": inputs["input_features"].swapaxes(1, 2)}
+        return super().begin(inputs, cache, capacity)
+
+    def check_encoder_inputs(self, batch: dict[str, Any]) -> None:
+        batch.pop("attention_mask", None)  # Whisper learned to hear its padding; only long audio needs the mask
+        if "encoder_outputs" in batch:
+            return check_encoded(batch, self.config)
+        features = whisper_generation.check_features(batch.get("input_features"), self.config)
+        if features.shape[2] != self.config.window:
+            raise ValueError(
+                f"input_features has {features.shape[2]} frames, but a call takes exactly {self.config.window}, to "
+                "which the processor pads by default. Only generate() takes other lengths."
+            )
+
+
+@register_module(TaskType.BASE_MODULE, WhisperConfig)
+class WhisperModel(_Whisper):
+    ignored_keys = (r"^proj_out\.",)
+
+    def build(self, init: Init) -> None:
+        init = dataclasses.replace(init, std=self.config.init_std)
+        self.encoder = WhisperEncoder(self.config, init)
+        self.decoder = WhisperDecoder(self.config, init)
+
+
+@register_module(TaskType.SPEECH_SEQUENCE_TO_SEQUENCE, WhisperConfig)
+class WhisperForConditionalGeneration(_Whisper, Seq2SeqLM):
+    trunk_path = ("model",)
+    head_name = "proj_out"
+    heads_and_routers = (r"^proj_out$",)
+
+    def build(self, init: Init) -> None:
+        self.model = self.submodel(WhisperModel, init)
+        self.build_head(dataclasses.replace(init, std=self.config.init_std))
+
+    @no_ambient_mesh()
+    def generate(  # type: ignore[override]
+        self,
+        input_features: Any = None,
+        generation_config: Any = None,
+        prng_key: Any = None,
+        *,
+        attention_mask: Any = None,
+        language: str | Sequence[str] | None = None,
+        task: str | None = None,
+        return_timestamps: bool | None = None,
+        streamer: Streamer | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Transcribe, or with `task="translate"` write in English. A `language` that is left out is detected.
+
+        Audio longer than 30 s always has timestamps, and in a batch needs the processor's `attention_mask`.
+        `kwargs` are transformers' options, with `prompt_ids`, `decoder_input_ids` and `return_segments`.
+        """
+        kwargs |= {"language": language, "task": task, "return_timestamps": return_timestamps}
+        return whisper_generation.transcribe(
+            self, input_features, attention_mask, generation_config, prng_key, streamer, kwargs
+        )
+
+    @no_ambient_mesh()
+    def detect_language(self, input_features: Any) -> np.ndarray:
+        """Each row's language token, from its first 30 s."""
+        listener = whisper_generation.Listener(self, input_features, None)
+        return listener.languages(self.generation_config)

@@ -1,0 +1,102 @@
+"""What Whisper's decoder is told before it writes: the language, the task, and whether to give timestamps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from easydel.utils.errors import UnsupportedError
+from easydel.utils.text import did_you_mean
+
+_KEYWORDS = ("language", "task", "return_timestamps", "return_segments", "prompt_ids", "decoder_input_ids")
+_FROM_THE_FILE = (
+    "forced_decoder_ids",
+    "is_multilingual",
+    "lang_to_id",
+    "max_initial_timestamp_index",
+    "no_timestamps_token_id",
+    "task_to_id",
+)
+_NOT_BUILT = (
+    "compression_ratio_threshold",
+    "condition_on_prev_tokens",
+    "logprob_threshold",
+    "no_speech_threshold",
+    "return_token_timestamps",
+)
+
+
+def split_settings(model: Any, given: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any, dict[str, Any]]:
+    """Whisper's own settings, then what is left of the generation config and the keywords for any model."""
+    own, settings = {*_KEYWORDS, *_FROM_THE_FILE, *_NOT_BUILT}, {}
+    document = given.to_dict() if hasattr(given, "to_dict") else given or {}
+    for layer in (model.config.extras, model.generation_config, document, keywords):
+        settings |= {name: value for name, value in layer.items() if name in own and value is not None}
+    for name in _NOT_BUILT:
+        if settings.get(name, False) is not False:
+            raise UnsupportedError(f"generate() does not support {name}. Pass {name}=False.")
+    if not isinstance(settings.get("return_timestamps", False), bool):
+        raise UnsupportedError("return_timestamps must be True or False. Timestamps mark segments, not words.")
+
+    def rest(layer: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in layer.items() if name not in own}
+
+    return settings, rest(given) if type(given) is dict else given, rest(keywords)
+
+
+def required(settings: Mapping[str, Any], name: str, purpose: str) -> Any:
+    if not settings.get(name):
+        raise ValueError(
+            f"{purpose} needs {name} in the model's generation_config.json, which this one lacks. English-only models "
+            "take no language or task; for another, pass the generation_config of the Whisper that it was tuned from."
+        )
+    return settings[name]
+
+
+def opening(settings: Mapping[str, Any], start: int, rows: int, detect: Callable[[], np.ndarray]) -> np.ndarray:
+    """Each row's first tokens, [B, T]: the start token, then its language, the task and <|notimestamps|>."""
+    language, task = settings.get("language"), settings.get("task")
+    chosen = language is not None or task is not None
+    if chosen and settings.get("is_multilingual") is False:
+        raise ValueError("This Whisper knows only English, so it takes no language or task. Leave them out.")
+    # Older files fix these tokens by position, which holds until a caller chooses.
+    forced = dict(() if chosen else settings.get("forced_decoder_ids", ()))
+    if list(forced) != list(range(1, len(forced) + 1)):
+        raise UnsupportedError("forced_decoder_ids must fix the positions 1, 2, ... in order. Pass language and task.")
+    first, *columns = list(forced.values()) or [None]
+
+    if language is not None:
+        names = [language] * rows if isinstance(language, str) else list(language)
+        if len(names) != rows:
+            raise ValueError(f"language has {len(names)} entries for {rows} row(s). Give one name, or one for each.")
+        first = [language_token(name, required(settings, "lang_to_id", "language")) for name in names]
+    elif first is None and settings.get("lang_to_id"):
+        first = detect()
+    if task is not None or (language is not None and "task_to_id" in settings):
+        tasks, task = required(settings, "task_to_id", "task"), task or "transcribe"
+        if task not in tasks:
+            raise ValueError(f"task must be {' or '.join(map(repr, tasks))}, not {task!r}.")
+        columns.append(tasks[task])
+
+    plain = settings.get("no_timestamps_token_id")
+    columns = [
+        column for column in (start, first, *columns) if column is not None and not np.array_equal(column, plain)
+    ]
+    columns += [] if plain is None or settings.get("return_timestamps") else [plain]
+    return np.stack([np.broadcast_to(column, rows) for column in columns], axis=1)
+
+
+def language_token(name: Any, tokens: Mapping[str, int]) -> int:
+    """From "fr", "<|fr|>" or "French"."""
+    code = str(name).lower().removeprefix("<|").removesuffix("|>")
+    if f"<|{code}|>" not in tokens:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE  # slow, so only when needed
+
+        known = {full: short for full, short in TO_LANGUAGE_CODE.items() if f"<|{short}|>" in tokens}
+        if code not in known:
+            raise ValueError(
+                f"This Whisper knows no language {name!r}.{did_you_mean(code, known)} Give a name such as 'french' or "
+                "a code such as 'fr', or leave it out to have it detected."
+            )
+        code = known[code]
+    return tokens[f"<|{code}|>"]

@@ -1,0 +1,74 @@
+"""Whisper's timestamp tokens: the rules for writing them, and the segments that they mark.
+
+A segment is a timestamp, text and a timestamp. Timestamps are the vocabulary's last tokens, 20 ms apart.
+"""
+
+import dataclasses
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FRAMES_PER_SECOND = 100
+FRAMES_PER_POSITION = 2  # of the encoder's output, and so also from one timestamp to the next
+
+
+class Segment(TypedDict):
+    start: float  # seconds into the whole audio
+    end: float
+    tokens: np.ndarray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TimestampRule:
+    """A logits processor that keeps a window's text well formed."""
+
+    zero: Any  # the token for 0.00 s, which follows <|notimestamps|>
+    end_of_text: Any  # text tokens come before it
+    latest_start: Any  # the last token that may open the window
+
+    def __call__(self, scores: jax.Array, step: jax.Array, text: jax.Array, length: jax.Array) -> jax.Array:
+        ids = jnp.arange(scores.shape[-1])
+        is_time = ids >= self.zero
+        times = jnp.where((jnp.arange(text.shape[1]) >= length - step) & (text >= self.zero), text, -1)
+        after_time = times[:, length - 1, None] >= 0
+        closed = after_time & (step > 1) & (times[:, length - 2, None] < 0)
+
+        banned = (ids == self.zero - 1) | (after_time & jnp.where(closed, ids < self.end_of_text, is_time))
+        # Time only moves on, except that a segment may start where the last one ended.
+        banned |= is_time & (ids < times.max(axis=1, keepdims=True) + ~closed)
+        banned |= (step == 0) & (~is_time | (ids > self.latest_start))
+        scores = jnp.where(banned, -jnp.inf, scores)
+
+        # The chance of a timestamp is spread over many tokens, so they compete as one.
+        any_time = jax.nn.logsumexp(jnp.where(is_time, scores, -jnp.inf), axis=-1, keepdims=True)
+        best_other = jnp.where(is_time, -jnp.inf, scores).max(axis=-1, keepdims=True)
+        return jnp.where((any_time > best_other) & ~is_time, -jnp.inf, scores)
+
+
+def split_segments(tokens: np.ndarray, zero: int, seek: int, frames: int) -> tuple[list[Segment], int]:
+    """The segments in a window of `frames` that starts at the frame `seek`, and how many frames they account for.
+
+    Speech that the window's end cut short is dropped, and the next window starts where it began.
+    """
+
+    def offset(token: int) -> int:
+        return int(token - zero) * FRAMES_PER_POSITION
+
+    def segment(start: int, end: int, tokens: np.ndarray) -> Segment:
+        return Segment(start=(seek + start) / FRAMES_PER_SECOND, end=(seek + end) / FRAMES_PER_SECOND, tokens=tokens)
+
+    is_time = tokens >= zero
+    cuts = np.flatnonzero(is_time[:-1] & is_time[1:]) + 1
+    if not cuts.size:
+        last = offset(tokens[is_time][-1]) if is_time.any() else 0
+        return [segment(0, last or frames - frames % FRAMES_PER_POSITION, tokens)], frames
+    *pieces, rest = np.split(tokens, cuts)
+    complete = is_time[-1] and not is_time[-2]
+    segments = [segment(offset(piece[0]), offset(piece[-1]), piece) for piece in pieces + [rest] * int(complete)]
+    if complete:
+        return segments, frames
+    segments[-1]["tokens"] = np.append(pieces[-1], rest[0])  # tokenizers tell from this pair where the window moved to
+    return segments, offset(pieces[-1][-1]) or frames

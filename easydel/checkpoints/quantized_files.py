@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from easydel.checkpoints import bitsandbytes_files
 from easydel.checkpoints.stored import Stored
 from easydel.formats.quantized import Format, QuantizedArray, quantize_array
 from easydel.utils.errors import CheckpointError, UnsupportedError
@@ -42,6 +43,8 @@ def unpacker(settings: Mapping[str, Any] | None, origin: str) -> Callable[[Tenso
     if not settings:
         return dict
     method = settings.get("quant_method")
+    if method == "bitsandbytes" or (method is None and settings.keys() & {"load_in_4bit", "load_in_8bit"}):
+        return bitsandbytes_files.unpacker(settings, origin)
     if method != "easydel":
         raise UnsupportedError(
             f"{origin} is quantized with quant_method={method!r}, which is not supported. Load the original model, "

@@ -1,0 +1,120 @@
+"""Checkpoints that transformers wrote with bitsandbytes. NF4 and int8 weights keep their codes and scales."""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from easydel.checkpoints.stored import Stored
+from easydel.formats.quantized import NF4_LEVELS, Format, QuantizedArray, pack
+from easydel.sharding.devices import host_device
+from easydel.utils.enums import EasyDeLQuantizationMethods as Method
+from easydel.utils.errors import CheckpointError, UnsupportedError
+
+_STATE = ".quant_state.bitsandbytes__"
+# GPT-2's Conv1D weights are (in, out) in plain files. Quantizing turns those layers into linear ones, (out, in).
+_CONV1D = re.compile(r"(^|\.)h\.\d+\.(attn|mlp)\.c_(attn|proj|fc)\.weight$")
+
+Tensors = dict[str, Stored]
+Take = Callable[[str, int], Stored]
+
+
+def unpacker(settings: Mapping[str, Any], origin: str) -> Callable[[Tensors], Tensors]:
+    if settings.get("load_in_4bit", settings.get("_load_in_4bit")):
+        _require_nf4(settings.get("bnb_4bit_quant_type", "fp4"), origin)
+    return functools.partial(_unpack, origin)
+
+
+def _require_nf4(kind: str, origin: str) -> None:
+    if kind != "nf4":
+        raise UnsupportedError(
+            f"{origin} is quantized by bitsandbytes as {kind!r}, and only its 'nf4' and int8 can be read without "
+            "loss. Load the original model, with quantization_method='nf4'."
+        )
+
+
+def _unpack(origin: str, tensors: Tensors) -> Tensors:
+    tensors = dict(tensors)
+
+    def take(key: str, size: int) -> Stored:
+        if key not in tensors or math.prod(tensors[key].shape) != size:
+            raise CheckpointError(f"{origin} lacks {key}, with {size} value(s), which a quantized weight needs.")
+        return tensors.pop(key)
+
+    for name in list(tensors):
+        if _STATE in name:
+            key, kind = name.split(_STATE)
+            _require_nf4(kind, origin)
+            read = _nf4
+        elif name.endswith(".SCB"):
+            key, read = name.removesuffix("SCB") + "weight", _int8
+        else:
+            continue
+        if key not in tensors:
+            raise CheckpointError(f"{origin} has {name}, but not the codes that it describes, {key}.")
+        weight = read(key, tensors, take, origin)
+        tensors[key] = _transposed(weight) if _CONV1D.search(key) else weight
+    return tensors
+
+
+def _transposed(weight: Stored) -> Stored:
+    return dataclasses.replace(weight, shape=weight.shape[::-1], read=lambda: weight.read().T)
+
+
+def _nf4(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:
+    """Their blocks run along the flattened matrix, and so may straddle rows. Ours can't, but blocks of the greatest
+    common divisor lie within both a row and one of theirs, and repeating the scales keeps every value."""
+    try:
+        state = json.loads(tensors.pop(f"{key}{_STATE}nf4").read().tobytes())
+        (outputs, inputs), block = state["shape"], state["blocksize"]
+        nested = (state["nested_blocksize"], state["nested_offset"]) if "nested_blocksize" in state else None
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"The quant_state of {key} in {origin} doesn't describe a matrix ({error!r}).") from None
+    if not np.allclose(take(f"{key}.quant_map", 16).read(), NF4_LEVELS, rtol=0, atol=1e-7):
+        raise UnsupportedError(f"{key} in {origin} has levels of its own, which are not NF4's.")
+    size, blocks = outputs * inputs, -(-outputs * inputs // block)
+    format, packed = Format(Method.NF4, math.gcd(block, inputs)), tensors[key]
+    absmax = take(f"{key}.absmax", blocks).read
+    if nested:
+        table, outer = take(f"{key}.nested_quant_map", 256), take(f"{key}.nested_absmax", -(-blocks // nested[0]))
+        absmax = functools.partial(_nested_scales, absmax, table, outer, *nested)
+
+    def read() -> QuantizedArray:
+        pairs = np.ascontiguousarray(packed.read()).ravel().view(np.uint8)  # quant_storage may be any dtype
+        if len(pairs) != -(-size // 2):
+            raise CheckpointError(f"{key} in {origin} has {len(pairs)} bytes, which aren't {outputs} × {inputs} codes.")
+        codes = np.stack([pairs >> 4, pairs & 15], axis=1).ravel()[:size].reshape(outputs, inputs)
+        scales = absmax()[np.arange(0, size, format.block_size) // block].reshape(outputs, -1)
+        with jax.default_device(host_device()):
+            return jax.tree.map(np.asarray, pack(codes, scales, format, 1))
+
+    return Stored((outputs, inputs), read, format)
+
+
+def _nested_scales(codes: Callable[[], Any], table: Stored, outer: Stored, block: int, offset: float) -> np.ndarray:
+    """Double quantization stores the scales as 8-bit codes around their mean."""
+    levels = table.read()[codes()]
+    return levels * outer.read()[np.arange(len(levels)) // block] + np.float32(offset)
+
+
+def _int8(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:
+    layer, codes, format = key.removesuffix("weight"), tensors[key], Format(Method.A8BIT)
+    largest, layout = take(f"{layer}SCB", codes.shape[0]), tensors.pop(f"{layer}weight_format", None)
+    if layout is not None and layout.read().any():
+        raise UnsupportedError(
+            f"{key} in {origin} is in one of bitsandbytes' old tiled int8 layouts. Save it again with a newer one."
+        )
+
+    def read() -> QuantizedArray:
+        values = codes.read()
+        if values.dtype != np.int8:
+            raise CheckpointError(f"{key} in {origin} holds {values.dtype}, where its scales call for int8.")
+        return QuantizedArray(values, largest.read().astype(np.float32)[:, None] / 127, format, codes.shape, 1)
+
+    return Stored(codes.shape, read, format)

@@ -49,7 +49,7 @@ def test_rounding_equals_gptq_as_published(format):
     assert np.linalg.norm(x @ (kernel - np.asarray(ours))) < 0.9 * np.linalg.norm(x @ (kernel - np.asarray(plain)))
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama", "nf4"), ("gpt2", "8bit")])
+@pytest.mark.parametrize(("family", "method"), [("llama", "nf4"), pytest.param("gpt2", "8bit", marks=pytest.mark.full)])
 def test_every_linear_layer_keeps_its_output_better_and_tables_round_to_nearest(request, family, method):
     tiny = request.getfixturevalue(family)
     plain = tiny.model.quantize(method, 24, ".*")

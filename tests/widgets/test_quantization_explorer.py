@@ -43,11 +43,11 @@ def applied(view, model):
 def test_each_control_changes_the_size_and_the_code_gives_it(model):
     view = QuantizationExplorer(model)
     sizes = []
-    for change in [{}, {"block_size": 16}, {"method": "8bit"}, {"pattern": r"mlp\.|embed"}, {"budget": "55 KiB"}]:
+    for change in [{}, {"block_size": 16}, {"method": "8bit"}, {"pattern": r"mlp\.|embed"}, {"budget": "58 KiB"}]:
         applied(view.set(**change), model)
         sizes.append(view.report.total_bytes)
     assert len(set(sizes)) == len(sizes)
-    assert 54 * 1024 < sizes[-1] <= 55 * 1024
+    assert 57 * 1024 < sizes[-1] <= 58 * 1024
     assert view.report.table.format.nunique() > 1
     assert model.quantize(**view.choices["quantization"]).graphtree_params_shape.keys() == {"model", "lm_head"}
     assert "model.quantize" in view.set(budget="1 GB").code

@@ -34,7 +34,8 @@ def test_singular_values_are_those_of_the_folded_update(base, options):
     for row in ed.lora_spectrum(model).table.itertuples():
         expected = np.linalg.svd(dense[row.path], compute_uv=False)[: row.rank]
         np.testing.assert_allclose(row.singular_values, np.pad(expected, (0, row.rank - len(expected))), atol=1e-4)
-        assert row.effective_rank == pytest.approx(np.prod((p := expected / expected.sum()) ** -p), rel=1e-4)
+        shares = expected / expected.sum()
+        assert row.effective_rank == pytest.approx(np.prod(shares**-shares), rel=1e-4)
 
 
 @pytest.mark.parametrize("budget", [0.5, 300, 1.0])

@@ -94,7 +94,7 @@ def server(folder):
 
 def recolor(page, theme):
     page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", THEMES[theme])
-    page.locator(f'body[data-jp-theme-name="{THEMES[theme]}"]').wait_for()
+    page.locator(f'body[data-jp-theme-name="{THEMES[theme]}"]').wait_for(state="attached")
     page.locator("#jupyterlab-splash").wait_for(state="detached")
 
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))
-from lab import PRELUDE, THEMES, Lab, chromium, recolor
+from lab import PRELUDE, Lab, chromium, recolor
 
 
 def static(shots):
@@ -32,11 +32,13 @@ def static(shots):
 
 def live(shots):
     with Lab.open(list(shots.values())) as lab:
-        views = {name: lab.run(index) for index, name in enumerate(shots)}
-        for theme in THEMES:
-            recolor(lab.page, theme)
-            for name, view in views.items():
-                view.screenshot(path=f"{name}-{theme}.png")
+        views = {}
+        for index, name in enumerate(shots):
+            views[name] = lab.run(index)
+            views[name].screenshot(path=f"{name}-light.png")
+        recolor(lab.page, "dark")
+        for name, view in views.items():
+            view.screenshot(path=f"{name}-dark.png")
 
 
 if __name__ == "__main__":

@@ -36,10 +36,10 @@ def assert_code_gives_what_is_shown(view, model, run_code):
 def test_code_gives_the_layout_shown(small, run_code, mesh):
     rules = "# a comment\nup_proj -> P(None, ('tp', 'fsdp'))\n\nnorm -> fsdp\nq_proj.kernel$ -> None, tp"
     view = ShardingExplorer(small).set(mesh=mesh, rules=rules)
-    assert "tensors lie otherwise" in view.html
+    assert "tensors are not where" in view.html
     assert view.report.table.set_index("path").spec[UP] == P(None, ("tp", "fsdp"))
     again = ShardingExplorer(assert_code_gives_what_is_shown(view, small, run_code))
-    assert "Every tensor lies as planned" in again.html and again["rules"].count("->") == 3
+    assert "Every tensor is where" in again.html and again["rules"].count("->") == 3
     assert_code_gives_what_is_shown(again.set(rules=""), again.model, run_code)
 
 
@@ -47,7 +47,7 @@ def test_packed_weights_adapters_and_a_mesh_in_another_order(small, run_code):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[::-1]).reshape(1, 4, 2, 1), small.config.sharding_axis_names)
     model = small.quantize("nf4", 16).apply_lora_to_layers(2, "up_proj").shard_model(mesh=mesh)
     view = ShardingExplorer(model).set(tensor=UP)
-    assert "packed codes, 32 × 96" in view.html and "Every tensor lies as planned" in view.html
+    assert "packed codes, 32 × 96" in view.html and "Every tensor is where" in view.html
     assert_code_gives_what_is_shown(view, model, run_code)
     assert_code_gives_what_is_shown(view.set(mesh="2, 2, 2, 1"), model, run_code)
 

@@ -41,9 +41,9 @@ class Places(NamedTuple):
         cells = {text: (kinds.index(kind), numbers.index(number)) for text, (kind, number) in keys.items()}
         return cls(rows, [number if number >= 0 else "–" for number in numbers], cells)
 
-    def heat_map(self, values: Mapping[str, float], scale: Axis, picked: str | None = None) -> Html:
+    def heat_map(self, values: Mapping[str, float], scale: Axis, picked: str | None = None, width: int = 920) -> Html:
         cells = {self.cells[path]: value for path, value in values.items()}
-        return charts.heat_map(self.rows, self.columns, cells, scale, picked=self.cells.get(picked or ""))
+        return charts.heat_map(self.rows, self.columns, cells, scale, picked=self.cells.get(picked or ""), width=width)
 
 
 def _by_projection(table: Any) -> dict[str, Any]:
@@ -94,7 +94,10 @@ def spectrum(report: LoraReport, ranks: Mapping[str, int] | None) -> Html:
         (
             mono(name),
             len(group),
-            *(f"{group[column].mean():.3g}" for column in ("rank", "effective_rank", "kept", "norm")),
+            *(
+                f"{group[column].mean():{'.3g' if column == 'norm' else '.1f'}}"
+                for column in ("rank", "effective_rank", "kept", "norm")
+            ),
         )
         for name, group in _by_projection(table).items()
     ]
@@ -105,13 +108,15 @@ def spectrum(report: LoraReport, ranks: Mapping[str, int] | None) -> Html:
 
 def maps(report: LoraReport, ranks: Mapping[str, int] | None, picked: str) -> Html:
     table = report.table
-    places, most = Places.of(table.path), table["rank"].max()
-    used = places.heat_map(dict(zip(table.path, table.effective_rank, strict=True)), Axis("rank", 0, most), picked)
+    places, scale = Places.of(table.path), Axis("directions", 0, table["rank"].max())
+    beside = ranks is not None and len(places.columns) <= 32
+    width = 450 if beside else 920
+    used = places.heat_map(dict(zip(table.path, table.effective_rank, strict=True)), scale, picked, width)
     first = markup.section("Effective rank", "How many directions each update really uses.", used)
     if ranks is None:
         return first
-    kept = places.heat_map(ranks, Axis("rank", 0, most), picked)
-    return markup.join(first, markup.section("Rank kept", "Rank 0 drops the adapter.", kept))
+    second = markup.section("Rank kept", "Rank 0 drops the adapter.", places.heat_map(ranks, scale, picked, width))
+    return markup.columns(first, second) if beside else markup.join(first, second)
 
 
 def _trade_off(report: LoraReport) -> dict[str, list[tuple[float, float]]]:

@@ -12,6 +12,8 @@ from easydel.analysis.sharding_report import ShardingReport, explain_sharding, i
 from easydel.analysis.subject import as_model
 from easydel.analysis.tiles import Tiling
 from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.sharding.layout import FOLLOWS_KERNEL
+from easydel.sharding.resolver import DEFAULT_RULE
 from easydel.sharding.rules import format_spec
 from easydel.utils import tree
 from easydel.utils.text import format_bytes, format_shape
@@ -24,8 +26,9 @@ from easydel_widgets.theme import BLUE, ORANGE
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_ROWS, MOST_WARNINGS = 200, 3
+MOST_ROWS, MOST_WARNINGS = 200, 5
 _EVERY_DEVICE = -1
+_NO_RULE = {DEFAULT_RULE, FOLLOWS_KERNEL}
 _COLORS = {"an even share": BLUE, "replicated": ORANGE}
 
 
@@ -94,11 +97,9 @@ class ShardingExplorer(View):
             (format_bytes(report.total_bytes), f"in {len(report.table):,} tensors"),
             (len(report.devices), f"devices: {axes}" if axes else "device" + "s" * (len(report.devices) != 1)),
         )
-        notes = [markup.notice(warning) for warning in report.warnings[:MOST_ROWS]]
-        if len(notes) > MOST_WARNINGS + 1:
-            rest = f"{len(report.warnings) - MOST_WARNINGS} more warnings"
-            notes = [*notes[:MOST_WARNINGS], markup.details(rest, *notes[MOST_WARNINGS:])]
-        return markup.join(figures, self._verdict(report), *notes)
+        first, rest = report.warnings[:MOST_WARNINGS], report.warnings[MOST_WARNINGS:]
+        folded = markup.details(f"{len(rest)} more", _warnings(rest[:MOST_ROWS])) if rest else None
+        return markup.join(figures, self._verdict(report), _warnings(first) if first else None, folded)
 
     def _verdict(self, report: ShardingReport) -> Html | None:
         placed = report.as_planned
@@ -107,33 +108,42 @@ class ShardingExplorer(View):
         if report.device_ids is None:
             return markup.notice("This mesh does not fit the devices here: the plan is for others.", tone="info")
         if all(placed.values()):
-            return markup.notice("Every tensor lies as planned.", tone="good")
+            return markup.notice("Every tensor is where this plan puts it.", tone="good")
         moving = sum(not same for same in placed.values())
         return markup.notice(
-            f"{moving:,} of {len(placed):,} tensors lie otherwise now. The code moves them.", tone="info"
+            f"{moving:,} of {len(placed):,} tensors are not where this plan puts them. The code moves them.",
+            tone="info",
         )
 
     def _table(self, report: ShardingReport) -> Html:
         rows: list[Any] = list(self._rows.head(MOST_ROWS).itertuples())
         largest, device = self._rows.bytes_per_device.max(), self["device"]
         part = "shard" if device == _EVERY_DEVICE else f"device {device} holds"
+        stacks = {row.name.partition("/*/")[0] for row in rows if "/*/" in row.name}
         cells: dict[str, list[object]] = {
-            "tensor": [markup.join(mono(r.name), muted(f" ×{len(r.paths)}") if r.paths[1:] else None) for r in rows],
+            "tensor": [_name(row, stacks) for row in rows],
             "shape": [format_shape(row.shape) for row in rows],
             "spec": [mono(format_spec(row.spec)) for row in rows],
-            "rule": [muted(row.rule) if row.rule == "default" else mono(row.rule) for row in rows],
+            "rule": [muted(row.rule) if row.rule in _NO_RULE else mono(row.rule) for row in rows],
             part: [self._part(report, row) for row in rows],
             "a device": [format_bytes(row.bytes_per_device) for row in rows],
             "replicated": [
                 format_bytes(row.replicated_bytes) if row.replicated_bytes else muted("none") for row in rows
             ],
-            "": [charts.bar(zip(_shares(row), _COLORS.values(), strict=True), largest, width=64) for row in rows],
+            "": [_bar(row, largest) for row in rows],
         }
-        if not report.planned or set(self._rows.rule) == {"default"}:
+        if not report.planned or set(self._rows.rule) <= _NO_RULE:
             del cells["rule"]
         picked = [index for index, row in enumerate(rows) if self["tensor"] in row.paths]
         lines = zip(*cells.values(), strict=True)
-        table = markup.table(list(cells), lines, right=("a device", "replicated"), picked=picked, height=420)
+        table = markup.table(
+            list(cells),
+            lines,
+            right=("a device", "replicated"),
+            wrap=("spec", "rule", f"device {device} holds"),
+            picked=picked,
+            height=420,
+        )
         caption = "Layers that are alike share a row, and their bytes are summed."
         if len(self._rows) > MOST_ROWS:
             caption += f" These are the first {MOST_ROWS} of {len(self._rows):,} rows: filter to see others."
@@ -229,6 +239,22 @@ def _names_a_model(subject: Any) -> bool:
 
 def _shares(row: Any) -> tuple[Any, Any]:
     return row.bytes_per_device - row.replicated_bytes, row.replicated_bytes
+
+
+def _warnings(sentences: list[str]) -> Html:
+    return markup.notice(*(markup.join(markup.BREAK if index else None, text) for index, text in enumerate(sentences)))
+
+
+def _name(row: Any, stacks: set[str]) -> Html:
+    """Where a model has one stack of layers, its long prefix says nothing."""
+    _, star, rest = row.name.partition("/*/")
+    count = muted(f" ×{len(row.paths)}") if len(row.paths) > 1 else None
+    return markup.join(tag("code", f"…/*/{rest}" if star and len(stacks) == 1 else row.name, title=row.name), count)
+
+
+def _bar(row: Any, largest: int) -> Html:
+    bar = charts.bar(zip(_shares(row), _COLORS.values(), strict=True), largest, width=64)
+    return tag("div", bar, style="min-width:40px")
 
 
 def _caption(tiling: Tiling) -> str:

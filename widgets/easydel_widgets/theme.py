@@ -61,7 +61,8 @@ CSS = """
   max-height: 260px; overflow: auto; white-space: pre; user-select: all; }
 .edw .edw-text summary { cursor: pointer; margin-top: 8px; }
 .edw .edw-muted { opacity: .72; }
-.edw .edw-scroll { overflow: auto; }
+.edw .edw-scroll { overflow: auto; margin-bottom: 4px; }
+.edw .widget-tab > .widget-tab-contents { border-width: 1px 0; padding: 12px 0; }
 .edw .edw-text table { border-collapse: collapse; table-layout: auto; width: 100%; margin: 0; font-size: 12px;
   color: inherit; font-variant-numeric: tabular-nums; }
 .edw .edw-text tbody tr { background: none; }
@@ -86,6 +87,7 @@ CSS = """
   opacity: .72; }
 .edw .edw-controls input:not([type=checkbox]), .edw .edw-controls select { flex: none; width: 100%; height: 28px;
   border-radius: 4px; }
+.edw .edw-controls select { appearance: auto; background-image: none; }
 .edw .edw-controls textarea { flex: none; width: 100%; border-radius: 4px; resize: vertical; }
 .edw .edw-controls .widget-checkbox .widget-label { display: none; }
 .edw .edw-controls button { margin: 0; border-radius: 4px; }

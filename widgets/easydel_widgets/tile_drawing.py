@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 WIDTH, MOST = 440, 16  # beyond this many tiles down or across, they are listed in lines instead
-STRIPES = 8
+DIGIT = 7  # its width
 
 
 class Grid(NamedTuple):
@@ -36,11 +36,11 @@ def holders(devices: tuple[int, ...], room: float) -> str:
 
 
 def draw(tiling: Tiling, picked: int | None = None) -> Html:
-    """A tile that several devices hold has a stripe for each. With `picked`, the other devices' tiles fade."""
+    """Each tile names the devices that hold it. With `picked`, the other devices' tiles fade."""
     grid = grid_of(tiling)
     boxes = list(tiling.tiles)
     names = [] if grid.wrapped else [_spans(box[:-1]) for box in boxes[:: grid.columns]]
-    left = 8 + charts.CHARACTER * max(map(len, names)) if any(names) else 1
+    left = 8 + DIGIT * max(map(len, names)) if any(names) else 1
     top = 1 if grid.wrapped or not tiling.shape else 18
     wide = (WIDTH - left) / grid.columns
     tall = max(min(176 / grid.rows, 88 if len(tiling.shape) > 1 else 44), 19)
@@ -49,7 +49,7 @@ def draw(tiling: Tiling, picked: int | None = None) -> Html:
     ]
     if not grid.wrapped:
         spans = [_spans(box[-1:]) for box in boxes[: grid.columns]]
-        every = math.ceil((charts.CHARACTER * max(map(len, spans)) + 4) / wide)
+        every = math.ceil((DIGIT * max(map(len, spans)) + 4) / wide)
         for column in range(0, grid.columns, every):
             shapes.append(charts.label(left + column * wide, 8, spans[column], "start", opacity=0.72))
     for place, (box, devices) in enumerate(tiling.tiles.items()):
@@ -63,19 +63,26 @@ def draw(tiling: Tiling, picked: int | None = None) -> Html:
 
 
 def _tile(x: float, y: float, wide: float, tall: float, devices: tuple[int, ...], picked: int | None) -> list[Html]:
-    shown = devices[:STRIPES] if picked not in devices[STRIPES:] else (*devices[: STRIPES - 1], picked or 0)
-    stripe = wide / len(shown)
-    shapes = [charts.rect(x + i * stripe, y, stripe, tall, device_color(device)) for i, device in enumerate(shown)]
+    """Copies are badges on a grey tile, since stripes would read as further cuts."""
+    order = sorted(devices, key=lambda device: device != picked)
+    badge, rest = max(6 + DIGIT * len(str(max(devices))), 16), 6 + DIGIT * len(f"+{len(devices)}")
+    fit = len(devices) if badge * len(devices) <= wide - 4 else int((wide - 4 - rest) // badge)
     middle = y + tall / 2
-    if len(shown) == len(devices) and (len(shown) == 1 or stripe >= 4 + charts.CHARACTER * len(str(max(devices)))):
-        return shapes + [
-            charts.label(x + (i + 0.5) * stripe, middle, device, fill=ink(device_color(device)))
-            for i, device in enumerate(shown)
-        ]
-    text = holders(devices, wide / charts.CHARACTER)
-    plate = min(charts.CHARACTER * len(text) + 6, wide)
-    shapes.append(charts.rect(x + (wide - plate) / 2, middle - 6.5, plate, 13, "#ffffff", rx=3, opacity=0.88))
-    return [*shapes, charts.label(x + wide / 2, middle, text, fill="#111111")]
+
+    def named(left: float, width: float, height: float, device: int) -> list[Html]:
+        color = device_color(device)
+        box = charts.rect(left, middle - height / 2, width, height, color, rx=2)
+        return [box, charts.label(left + width / 2, middle, device, fill=ink(color))]
+
+    if len(devices) == 1 or fit < 1:
+        return named(x, wide, tall, order[0])
+    left = x + (wide - fit * badge - rest * (fit < len(devices))) / 2
+    shapes = [charts.rect(x, y, wide, tall, "#808080", rx=2, opacity=0.18)]
+    for index, device in enumerate(sorted(order[:fit])):
+        shapes += named(left + index * badge + 1, badge - 2, min(tall - 2, 18), device)
+    if fit < len(devices):
+        shapes.append(charts.label(left + fit * badge + 3, middle, f"+{len(devices) - fit}", "start"))
+    return shapes
 
 
 def _spans(box: Box) -> str:
@@ -86,9 +93,8 @@ def plot(tiling: Tiling, axes: "Axes") -> None:
     grid = grid_of(tiling)
     for place, devices in enumerate(tiling.tiles.values()):
         row, column = divmod(place, grid.columns)
-        shown = devices[:STRIPES]
-        stripes = [(column + 0.98 * index / len(shown), 0.98 / len(shown)) for index in range(len(shown))]
-        axes.broken_barh(stripes, (row, 0.96), facecolors=[device_color(device) for device in shown])
+        color = device_color(devices[0]) if len(devices) == 1 else "#dddddd"
+        axes.broken_barh([(column, 0.98)], (row, 0.96), facecolors=color)
         plate = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
         text, size = holders(devices, 40 / grid.columns), 9 if grid.columns <= 8 else 5
         axes.text(column + 0.49, row + 0.48, text, ha="center", va="center", fontsize=size, bbox=plate)

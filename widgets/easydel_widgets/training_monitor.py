@@ -96,7 +96,7 @@ class TrainingMonitor(View, TrainerCallback):
                 figures.append(
                     (f"{values.iloc[-1]:,.0f}" if values.iloc[-1] >= 1000 else f"{values.iloc[-1]:.4g}", name)
                 )
-        bar = tag("p", charts.bar([(state.global_step, BLUE)], state.max_steps, width=904))
+        bar = tag("p", charts.bar([(state.global_step, BLUE)], state.max_steps, width=940))
         loss, rate, norm, speed = (self._chart(report, title) for title in _CHARTS)
         return markup.join(markup.stats(*figures), bar, markup.columns(loss, rate), markup.columns(norm, speed))
 

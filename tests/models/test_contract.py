@@ -186,7 +186,8 @@ def test_a_trainer_step_lowers_the_loss(subject, tmp_path):
     trainer = ed.Trainer(model, args, train_dataset=rows)
     trainer.train()
     after = trainer.model.gather_model().unwrap_lora_to_layers()
-    assert subject.ours(subject.model.merge_params_dict(after.split_params_dict())).loss < subject.expected.loss - 1e-4
+    loss = subject.ours(subject.model.merge_params_dict(after.split_params_dict())).loss
+    assert loss < subject.expected.loss.item() - 1e-4
 
 
 @over(FIRST)

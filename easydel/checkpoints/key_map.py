@@ -36,7 +36,7 @@ class Checkpointed(Protocol):
 
     @property
     def key_spellings(self) -> tuple[tuple[str, str], ...]:
-        """`(regex, replacement)` pairs that bring a module's name, or any release's key for it, to the key that is written."""
+        """`(regex, replacement)` pairs that bring any release's key for a weight to the one that is written."""
 
     @property
     def tied_weights(self) -> Mapping[TreePath, TreePath]:

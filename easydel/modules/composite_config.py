@@ -36,10 +36,8 @@ class CompositeConfig(EasyDeLBaseConfig):
     def __getattr__(self, name: str) -> Any:
         """Sizes such as `vocab_size` are the text model's, whatever stale copy the file has at its top level."""
         text = vars(self).get("text_config")
-        if isinstance(text, EasyDeLBaseConfig) and not name.startswith("_") and name not in self.aliases:
-            if name not in text.extras and hasattr(text, name):
-                return getattr(text, name)
-        return super().__getattr__(name)
+        borrowed = isinstance(text, EasyDeLBaseConfig) and name not in text.extras and hasattr(text, name)
+        return getattr(text, name) if borrowed and not name.startswith("_") else super().__getattr__(name)
 
     @property
     def learned_positions(self) -> int | None:

@@ -78,6 +78,10 @@ def recorded_starts() -> Iterator[list[Start]]:
         _starts.reset(token)
 
 
+def is_recording() -> bool:
+    return _starts.get() is not None
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stack:

@@ -109,7 +109,7 @@ def test_compiled_collectives_are_shown_until_the_mesh_changes():
 def test_the_code_loads_what_was_shown(model, tmp_path):
     folder = tmp_path / 'a "<b>" model'
     model.save_pretrained(folder)
-    view = MeshExplorer(folder, batch_size=16, partition_rules=[("up_proj", P("tp", "fsdp"))])
+    view = MeshExplorer(folder, batch_size=16, partition_rules=[("up_proj", P(None, ("dp", "tp")))])
     view.set(mesh="2,2,2,1", quantization_method="nf4", gradient_checkpointing="nothing_saveable")
     names = run(view)
     assert names["model"].config.gradient_checkpointing == "nothing_saveable"

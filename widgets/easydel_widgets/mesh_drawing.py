@@ -35,7 +35,7 @@ def mesh_name(candidate: Candidate) -> str:
 
 def devices(candidate: Candidate, width: int = 920) -> Html:
     """A band for each axis and one for the hosts: read down a device's column for its place in each."""
-    hardware, tall, left = candidate.hardware, 19, 74
+    hardware, tall, left = candidate.hardware, 19, 82
     count = min(hardware.devices, MOST_DEVICES)
     cell = min((width - left) / count, 104)
     bands, span = [], hardware.devices
@@ -47,7 +47,8 @@ def devices(candidate: Candidate, width: int = 920) -> Html:
     shapes = []
     for row, (name, size, span) in enumerate(bands):
         y, wide = row * (tall + 2), span * cell
-        shapes.append(charts.label(left - 8, y + tall / 2, f"{name} {size}", "end"))
+        title = f"{name} {size}" if row < len(bands) - 2 else f"{size} {name}{'s' * (size > 1)}"
+        shapes.append(charts.label(left - 8, y + tall / 2, title, "end"))
         text = 6 + charts.CHARACTER * len(str(size - 1))
         every = 1 if wide >= text else 2 ** math.ceil(math.log2(1.5 * text / wide))
         numbers = []
@@ -62,11 +63,11 @@ def devices(candidate: Candidate, width: int = 920) -> Html:
             elif not own and size >= 2 * every and place % every == 0:
                 numbers.append(charts.label(x + 1, y + tall / 2, place, "start"))
         shapes += numbers
-    part = f"The first {count} devices" if count < hardware.devices else "Devices"
+    part = f"The first {count}, in" if count < hardware.devices else "In"
     picture = charts.svg(
         left + count * cell, len(bands) * (tall + 2), *shapes, title=f"Devices: {mesh_name(candidate)}"
     )
-    return section("Devices", f"{part} in mesh order. Read down a column for a device's axes and host.", picture)
+    return section("Devices", f"{part} mesh order. Each column is one device.", picture)
 
 
 def _parts(candidate: Candidate) -> list[tuple[str, str, int, str]]:
@@ -104,7 +105,7 @@ def time(candidate: Candidate, full: float) -> Html:
     rows = [
         (name, charts.bar([(s, color)], full, width=200), format_seconds(s)) for name, s, color in _times(candidate)
     ]
-    caption = f"Estimates at peak speed; they overlap. Limited by {candidate.times.limit}."
+    caption = f"Estimated. Limited by {candidate.times.limit}."
     return section("Time of a step", caption, table(["work", "", "time"], rows, right=["time"]))
 
 
@@ -128,13 +129,13 @@ def details(shown: Sequence[Candidate]) -> Html:
 def ranking(plan: Plan, shown: Sequence[Candidate]) -> Html:
     listed = [(rank, c) for rank, c in enumerate(plan.candidates, 1) if rank <= MOST_ROWS or c in shown]
     limit = plan.hardware.memory_bytes
-    full = min(max(limit, *(candidate.total_bytes for _, candidate in listed)), 2 * limit)
+    full = max(limit, *(candidate.total_bytes for _, candidate in listed))
     rows = [
         (
             rank,
             markup.mono(candidate.sharding_axis_dims),
             "yes" if candidate.fits else "no",
-            charts.bar([(size, color) for _, color, size, _ in _parts(candidate)], 1.02 * full, limit=limit),
+            charts.bar([(size, color) for _, color, size, _ in _parts(candidate)], 1.02 * full, limit=limit, width=130),
             format_bytes(candidate.total_bytes),
             format_seconds(candidate.step_seconds),
             candidate.reason,

@@ -145,11 +145,15 @@ class GenerationConfig(FrozenMap):
         return thaw(self)
 
 
-def resolve_options(defaults: Mapping[str, Any], generation_config: Any, keywords: Mapping[str, Any]) -> Options:
+def resolve_options(
+    defaults: Mapping[str, Any], generation_config: Any, keywords: Mapping[str, Any], *, has_encoder: bool = False
+) -> Options:
     """Keywords beat `generation_config` (transformers', ours or a dict), which beats the model's defaults."""
     plain = generation_config if type(generation_config) is dict else {}
     for name in {**plain, **keywords}.keys() - OPTION_NAMES:
         raise UnsupportedError(f"generate() has no option {name!r}.{did_you_mean(name, _BUILT)}")
+    if keywords.get("decoder_start_token_id") is not None and not has_encoder:
+        raise UnsupportedError("decoder_start_token_id is for encoder-decoders. Put the token in input_ids instead.")
     given = generation_config.to_dict() if hasattr(generation_config, "to_dict") else generation_config or {}
 
     # transformers 4 writes its default of False into every config, where it says nothing of what a caller wants.

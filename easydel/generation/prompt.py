@@ -10,7 +10,6 @@ import numpy as np
 
 from easydel.generation.options import Options
 from easydel.layers.inputs import as_mask, as_token_ids
-from easydel.utils.tree import is_concrete
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ def read_tokens(input_ids: Any, attention_mask: Any, options: Options, vocab_siz
 
 
 def check_outside_jit(value: Any) -> None:
-    if not is_concrete(value):
+    if isinstance(value, jax.core.Tracer):
         raise TypeError("generate() is a host loop that compiles its own steps. Call it outside jax.jit.")
 
 

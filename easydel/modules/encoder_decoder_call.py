@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -51,7 +52,7 @@ def size_of(batch: dict[str, Any], prefix: str = "") -> tuple[int, int]:
 
 def known_length(cache: Cache | None) -> int:
     """Under jit the length is unknown, and an overflow shows as NaN."""
-    return cache.get_seq_length() if cache is not None and is_concrete(cache.length) else 0
+    return 0 if cache is None or isinstance(cache.length, jax.core.Tracer) else cache.get_seq_length()
 
 
 def targets_of(labels: Any, loss_config: LossConfig, vocab_size: int) -> Any:

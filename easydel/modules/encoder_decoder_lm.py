@@ -148,7 +148,8 @@ class Seq2SeqLM(EncoderDecoder):
     ) -> Any:
         """Write a text for each row of `input_ids`. `.sequences` holds the decoder's alone, from its start token."""
         with ending_on_error(streamer):
-            stacks, options = self.stacks(), resolve_options(self.generation_config, generation_config, kwargs)
+            stacks = self.stacks()
+            options = resolve_options(self.generation_config, generation_config, kwargs, has_encoder=True)
             if input_ids is not None and inputs_embeds is None and encoder_outputs is None:
                 input_ids, attention_mask = self._bucketed(input_ids, attention_mask, options)
             batch = self.as_arrays(

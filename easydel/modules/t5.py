@@ -18,7 +18,7 @@ from easydel.layers.init import Init
 from easydel.layers.linear import Embed, Linear
 from easydel.layers.mlp import Activation
 from easydel.layers.norms import RMSNorm
-from easydel.layers.stack import Block
+from easydel.layers.stack import Block, is_recording
 from easydel.modules.encoder_decoder import EncoderDecoder, EncoderDecoderConfig, Stacks
 from easydel.modules.encoder_decoder_layers import Attention, LayerCache, Side
 from easydel.modules.encoder_decoder_lm import Seq2SeqLM
@@ -203,7 +203,9 @@ class T5Model(EncoderDecoder):
         moves: dict[Any, Any] = {}
         for side in ("encoder", "decoder"):
             home = (side, "block", 0, "layer", 0, "SelfAttention", "relative_attention_bias")
-            moves |= {home: None, (side, "position_table"): tree.at(self, home)}
+            moves[side, "position_table"] = tree.at(self, home)
+            if not is_recording():  # a recorded block is recognised by its arrays, so it must keep them all
+                moves[home] = None
         return EncoderDecoder.stacks(tree.replace(self, moves))
 
 

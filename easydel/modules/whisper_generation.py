@@ -128,7 +128,7 @@ def _options(model: Any, generation_config: Any, keywords: dict[str, Any]) -> Op
     if isinstance(temperature, list | tuple):
         raise UnsupportedError("generate() does not fall back through several temperatures. Pass one.")
     implied = {"do_sample": True} if temperature else {}  # for Whisper, as in transformers, a temperature is enough
-    return resolve_options(model.generation_config, generation_config, implied | keywords)
+    return resolve_options(model.generation_config, generation_config, implied | keywords, has_encoder=True)
 
 
 def _prompt(listener: Listener, settings: dict[str, Any], options: Options) -> np.ndarray:

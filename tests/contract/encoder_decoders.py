@@ -33,7 +33,8 @@ def own_head(model):
 
 
 def logit_bias(model):
-    model.final_logits_bias.normal_()
+    """It is a buffer in transformers, and counts among the parameters here."""
+    model.final_logits_bias = torch.nn.Parameter(model.final_logits_bias.normal_(), requires_grad=False)
 
 
 def writes(model_type, config, inputs, task=TaskType.SEQUENCE_TO_SEQUENCE, **options):

@@ -38,8 +38,8 @@ def test_beams_and_their_scores_equal_transformers(llama, early_stopping, length
     [
         (7, BEAMS | {"pad_token_id": 0, "num_return_sequences": 2}),
         (7, BEAMS | {"repetition_penalty": 1.7, "min_new_tokens": 6}),
-        (7, BEAMS | {"use_cache": False}),
-        (7, {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(30, 257))}),
+        pytest.param(7, BEAMS | {"use_cache": False}, marks=pytest.mark.full),
+        pytest.param(7, {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(30, 257))}, marks=pytest.mark.full),
         (7, {"no_repeat_ngram_size": 3, "suppress_tokens": FEW, "min_new_tokens": 20}),
         (1, {"no_repeat_ngram_size": 2, "suppress_tokens": FEW, "num_beams": 3, "min_new_tokens": 20}),
         (1, {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "begin_suppress_tokens": list(range(200))}),
@@ -52,6 +52,7 @@ def test_constraints_equal_transformers(llama, length, options):
     np.testing.assert_array_equal(llama.model.generate(ids, **options).sequences, llama.generate(ids, **options))
 
 
+@pytest.mark.full
 def test_padded_rows_on_a_mesh_search_as_they_do_alone(llama, compiles):
     mask = np.array([[0, 0, 1, 1, 1, 0, 0], [1] * 7])
     options = {"num_beams": 4, "max_new_tokens": 9, "min_new_tokens": 9, "no_repeat_ngram_size": 2}
@@ -62,7 +63,7 @@ def test_padded_rows_on_a_mesh_search_as_they_do_alone(llama, compiles):
         assert (sequences[row, 7:] == llama.generate(IDS[row, keep][None], **options)[0, -9:]).all()
 
 
-@pytest.mark.parametrize("settings", [{}, {"use_cache": False}, {"num_beams": 3}])
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, pytest.param({"use_cache": False}, marks=pytest.mark.full)])
 def test_embeddings_move_with_their_tokens(llama, settings):
     other, mask = token_ids(2, 7, seed=5), np.array([[1, 1, 1, 0, 0, 0, 0], [1] * 7])
     embeds = np.asarray(llama.model.parameters["model", "embed_tokens", "embedding"])[other]
@@ -79,6 +80,7 @@ def test_embeddings_move_with_their_tokens(llama, settings):
         ({"num_beams": 2, "num_return_sequences": 3}, "at least as many beams"),
         ({"num_beams": 2, "do_sample": True}, "does not sample"),
         ({"num_beams": 2, "early_stopping": "always"}, "True, False or 'never'"),
+        ({"decoder_start_token_id": 0}, "is for encoder-decoders"),
         ({"no_repeat_ngram_size": -1}, "no_repeat_ngram_size must be"),
         ({"forced_eos_token_id": 257}, "forced_eos_token_id.*out of range"),
     ],

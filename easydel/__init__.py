@@ -121,6 +121,7 @@ if TYPE_CHECKING:
     from easydel.training.arguments import TrainingArguments
     from easydel.training.callbacks import TrainerCallback
     from easydel.training.trainer import Trainer
+    from easydel.utils.compiling import enable_compilation_cache
     from easydel.utils.enums import (
         AttentionMechanisms,
         EasyDeLBackends,
@@ -130,5 +131,9 @@ if TYPE_CHECKING:
         TaskType,
     )
     from easydel.utils.errors import CheckpointError, EasyDeLWarning, UnsupportedError
+    from easydel.utils.logs import LazyLogger, get_logger
+    from easydel.utils.parser import DataClassArgumentParser
+    from easydel.utils.rng import GenerateRNG, JaxRNG
+    from easydel.utils.timers import Timer, Timers
 else:
     __getattr__, __dir__, __all__ = lazy_exports(__name__)

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from easydel.formats.quantized import Format
+from easydel.utils import limits
 from easydel.utils.dtypes import to_numpy
 from easydel.utils.errors import CheckpointError
 
@@ -37,6 +38,10 @@ def damaged(path: Path, problem: object) -> CheckpointError:
 def open_safetensors(path: Path) -> dict[str, Stored]:
     """The file's tensors. Its header is checked against its length here, before anything is read."""
     try:
+        with open(path, "rb") as handle:
+            declared = int.from_bytes(handle.read(8), "little")
+        if declared > limits.SAFETENSORS_HEADER:
+            raise OSError(f"its header declares {declared:,} bytes, over the limit of {limits.SAFETENSORS_HEADER:,}")
         file = safetensors.safe_open(path, framework="numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise damaged(path, error) from None

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from easydel.layers.rotary import Rope
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis, mesh_axes
 from easydel.sharding.mesh import check_dims, create_mesh
 from easydel.sharding.rules import Rule, as_rules
+from easydel.utils import limits
 from easydel.utils.enums import AttentionMechanisms, EasyDeLBackends, EasyDeLGradientCheckPointers, EasyDeLPlatforms
 from easydel.utils.errors import UnsupportedError
 from easydel.utils.frozen import FrozenMap, freeze, thaw
@@ -48,6 +50,13 @@ _FILE_KEYS = (
     "_name_or_path",
     "auto_map",
     "quantization_config",
+)
+_LIMITS = (
+    (r"^(num_(\w+_)?|n_|encoder_|decoder_)layers?$", limits.LAYERS),
+    (r"^num_\w*experts$", limits.EXPERTS),
+    (r"^num_labels$", limits.LABELS),
+    (r"position|window|context|distance|_id$|_index$", limits.POSITIONS),
+    (r"", limits.WIDTH),
 )
 _SCALARS: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, bool: bool, str: str, type(None): type(None)}
 
@@ -96,6 +105,7 @@ class EasyDeLBaseConfig(_FrozenDataclass):
             if not isinstance(getattr(self, name), tuple(_SCALARS[kind] for kind in kinds)):
                 expected = " or ".join(kind.__name__ for kind in kinds).replace("NoneType", "None")
                 raise ValueError(f"The config's {name} must be {expected}, not {getattr(self, name)!r}.")
+            _check_limit(name, getattr(self, name) if int in kinds and float not in kinds else None)
         self._check_run_settings()
         for key, neutral in (EasyDeLBaseConfig.refused | dict(self.refused)).items():  # type: ignore[operator]
             if self.extras.get(key) is not None and thaw(self.extras[key]) != neutral:
@@ -177,6 +187,8 @@ class EasyDeLBaseConfig(_FrozenDataclass):
     def respell(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Turn every spelling that transformers 4 or 5 writes into this class's field names."""
         settings = {cls.aliases.get(key, key): value for key, value in settings.items()}
+        for name in settings.keys() & {"num_labels", "num_hidden_layers"}:  # lists of these lengths are made next
+            _check_limit(name, settings[name])
         settings.pop("label2id", None)
         count = settings.pop("num_labels", None)
         if count is not None and count != len(settings.get("id2label") or ()):
@@ -207,6 +219,13 @@ class EasyDeLBaseConfig(_FrozenDataclass):
         for name in changes.keys() - {*names, "extras"}:
             raise UnsupportedError(f"{name!r} is not a setting of {type(self).__name__}.{did_you_mean(name, names)}")
         return dataclasses.replace(self, **changes)
+
+
+def _check_limit(name: str, value: Any) -> None:
+    """Refuse a size that would take for ever to build, even as shapes."""
+    limit = next(limit for pattern, limit in _LIMITS if re.search(pattern, name))
+    if isinstance(value, numbers.Integral) and int(value) > limit:
+        raise ValueError(f"The config's {name} is {value}, over the limit of {limit:,}. Is the config damaged?")
 
 
 def _field_names(cls: Any) -> list[str]:

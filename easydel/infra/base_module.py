@@ -36,6 +36,7 @@ from easydel.utils.enums import EasyDeLQuantizationMethods, TaskType
 from easydel.utils.errors import UnsupportedError
 from easydel.utils.files import StrPath
 from easydel.utils.frozen import Untracked
+from easydel.utils.logs import logger
 from easydel.utils.paths import TreePath, nest
 from easydel.utils.text import did_you_mean
 
@@ -326,7 +327,7 @@ class EasyDeLBaseModule(nnx.Module):
             rngs=rngs,
         )
         if verbose:
-            print(attach.describe_adapters(model))
+            logger.info("%s", attach.describe_adapters(model))
         return model
 
     def split_lora_params(self) -> dict[Any, Any]:
@@ -345,7 +346,7 @@ class EasyDeLBaseModule(nnx.Module):
         """Fold the adapters into their kernels, and remove them. A quantized kernel comes out plain."""
         layers = attach.adapters_of(self, "unwrap_lora_to_layers")
         if verbose:
-            print(f"Folding {len(layers)} adapters into their kernels")
+            logger.info("Folding %d adapters into their kernels", len(layers))
         return fold.fold(self)
 
     def remove_lora(self) -> Self:

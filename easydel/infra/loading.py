@@ -25,8 +25,10 @@ from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import read_json
 from easydel.utils.frozen import Untracked
+from easydel.utils.logs import logger
 from easydel.utils.paths import TreePath, as_path
-from easydel.utils.text import some
+from easydel.utils.text import format_bytes, some
+from easydel.utils.timers import Timers
 
 
 def config_from_dict(document: Mapping[str, Any]) -> EasyDeLBaseConfig:
@@ -36,10 +38,10 @@ def config_from_dict(document: Mapping[str, Any]) -> EasyDeLBaseConfig:
 
 
 def read_config(source: Source) -> EasyDeLBaseConfig:
-    return config_from_dict(_config_document(_base_of(source)))
+    return config_from_dict(config_document(base_of(source)))
 
 
-def _config_document(source: Source) -> dict[str, Any]:
+def config_document(source: Source) -> dict[str, Any]:
     return read_json(source.require(CONFIG, "Every Hugging Face model has one."))
 
 
@@ -50,7 +52,7 @@ def _has_adapter(source: Source) -> bool:
         return False
 
 
-def _base_of(source: Source) -> Source:
+def base_of(source: Source) -> Source:
     """The source itself, or if it holds only an adapter, the model that the adapter names."""
     if source.find(CONFIG) or not _has_adapter(source):
         return source
@@ -76,14 +78,16 @@ def load_weights(
     resize_head: bool = False,
 ) -> Any:
     """Fill a `lazy_init` model, quantizing the weights that `choose_formats` picks as they arrive."""
-    base = _base_of(source)
+    base = base_of(source)
     # A bad mesh, pattern or format should fail before a long download.
     if shard:
         placing.layout_of(model, model.mesh.shape)
     formats = choose_formats(model)
-    unpack = unpacker(_config_document(base).get("quantization_config"), base.name)
+    unpack = unpacker(config_document(base).get("quantization_config"), base.name)
 
-    weights = open_weights(base, from_torch, safe)
+    timers = Timers(use_wandb=False, tensorboard_writer=None)
+    with timers("fetching"):
+        weights = open_weights(base, from_torch, safe)
     weights = weights._replace(tensors=unpack(weights.tensors))
     if (fitted := model.fitted_to(weights.tensors)) is not model:
         model, formats = fitted, choose_formats(fitted)
@@ -100,12 +104,16 @@ def load_weights(
     total = tree.nbytes(list(targets.values()))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=not verbose) as bar:
         for path in reader.paths:
-            value = reader.read(path)
+            with timers("reading"):
+                value = reader.read(path)
+            timers("placing").start()
             if path in formats and not isinstance(value, QuantizedArray):
                 value = quantize_weight(path, place(value, placer.whole), formats[path])
             # Transfers are asynchronous; waiting keeps one tensor on the host at a time.
             values[path] = value = jax.block_until_ready(placer(path, value))
+            timers("placing").stop()
             bar.update(tree.nbytes(value))
+    logger.debug("Loaded %s (%s). %s", base.name, format_bytes(total), timers.summary())
 
     model = tree.with_values(model, values)
     model.origin = Untracked(Origin(base, reader.report))

@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from easydel.utils.errors import CheckpointError
 
@@ -32,6 +33,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def atomic_file(path: StrPath) -> Iterator[IO[bytes]]:
+    """Give a handle whose bytes replace the file all at once, or not at all."""
+    path = Path(path).expanduser().resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to save as.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".easydel-partial-{uuid.uuid4().hex}")
+    try:
+        with partial.open("xb") as handle:
+            yield handle
+            handle.flush()
+            os.fsync(handle.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

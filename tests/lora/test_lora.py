@@ -23,9 +23,9 @@ def update(model, path=Q):
     )
 
 
-def test_new_adapters_change_nothing_and_are_all_that_trains(llama, capsys):
+def test_new_adapters_change_nothing_and_are_all_that_trains(llama, caplog):
     model = llama.model.apply_lora_to_layers(4, verbose=True)
-    assert "14 LoRA adapters" in capsys.readouterr().out
+    assert "14 LoRA adapters" in caplog.text
     assert "14 LoRA adapters" in repr(model)
     assert_close(model(IDS).logits, llama.logits(IDS))
     assert {path[-1] for path in flatten(model.graphstate)} == {"lora_a", "lora_b"}

@@ -1,0 +1,53 @@
+"""`easydel export`"""
+
+import sys
+from typing import Any
+
+from easydel.cli.arguments import Parser, UsageError, claim
+
+
+def _open(checkpoint: str) -> tuple[Any, str]:
+    from easydel.checkpoints.state_folder import SavedState, holds_state
+    from easydel.cli.models import load_as_stored
+    from easydel.modules.auto.auto_state import BaseAutoEasyState
+    from easydel.training.run_folder import get_last_checkpoint
+
+    folder = checkpoint if holds_state(checkpoint) else get_last_checkpoint(checkpoint)
+    if folder is None:
+        return load_as_stored(checkpoint, None, verbose=sys.stderr.isatty()), checkpoint
+    task = SavedState.open(folder)["task"]
+    for auto in BaseAutoEasyState.__subclasses__():
+        if auto.model_class.model_task == task:
+            return auto.from_pretrained(folder).model, folder
+    raise ValueError(f"{folder} holds a {task} state, which can't be exported. Restore it with load_state.")
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser.of("export")
+    what = "a checkpoint, a run's folder (for its latest), or a saved adapter or model"
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=what)
+    parser.add_out()
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--adapter", action="store_true", help="write the adapter alone (default, if there is one)")
+    kind.add_argument("--fold", "--merge", action="store_true", help="write a whole model, with the adapter folded in")
+    parser.add_argument("--dtype", help="of a whole model's weights (default: as they are stored)")
+    args = parser.read(argv)
+    out = claim(args)
+
+    from easydel.lora.attach import adapters_of
+
+    model, origin = _open(args.checkpoint)
+    adapted = bool(adapters_of(model))
+    if args.adapter and not adapted:
+        raise ValueError(f"{origin} has no adapter: it is a whole model. Leave out --adapter.")
+    if adapted and not args.fold:
+        if args.dtype:
+            raise UsageError("An adapter is always float32. --dtype is for a whole model: add --fold.")
+        model.save_adapter(out)
+        print(f"Wrote the adapter of {origin} to {out}")
+        return
+    dtype = args.dtype or model.param_dtype
+    if adapted:  # folded at full width if the dtype is to change, so that the update is rounded only once
+        model = (model.to_dtype("float32") if args.dtype else model).unwrap_lora_to_layers()
+    model.to_dtype(dtype).dequantize().save_pretrained(out)  # transformers reads only plain weights
+    print(f"Wrote the {'folded ' if adapted else ''}model of {origin} to {out}")

@@ -1,0 +1,68 @@
+"""`easydel inspect`"""
+
+import argparse
+import collections
+from typing import Any
+
+from easydel.cli.arguments import MESH_HELP, Parser, block_size, mesh
+from easydel.cli.tables import print_json, print_table
+from easydel.utils.paths import as_path, fold
+from easydel.utils.text import format_bytes, format_count, format_shape
+
+
+def _rule(text: str) -> tuple[str, list[Any]]:
+    pattern, equals, spec = text.rpartition("=")
+    if not equals or not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rule. Write it as q_proj/kernel=fsdp,tp")
+    entries = [tuple(entry.strip().split("+")) for entry in spec.split(",")] if spec else []
+    return pattern, [None if e[0].lower() in ("", "-", "none") else e if len(e) > 1 else e[0] for e in entries]
+
+
+def _spelled(spec: Any) -> str:
+    return ",".join("+".join(entry) if isinstance(entry, tuple) else entry or "-" for entry in spec) or "-"
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser.of("inspect")
+    parser.add_model(presets=True)
+    parser.add_argument("--mesh", type=mesh, help=f"{MESH_HELP} (default: fsdp over this machine's devices)")
+    parser.add_argument(
+        "--rule",
+        type=_rule,
+        action="append",
+        metavar="REGEX=AXES",
+        help="a partition rule, such as q_proj=fsdp+dp,tp or embed=-,tp; of several, the first to match wins",
+    )
+    parser.add_argument("--dtype", default="float32", help="of the weights (default: float32)")
+    parser.add_quantization()
+    parser.add_argument("--all", action="store_true", help="a row for each layer, not one for all that are alike")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
+    args = parser.read(argv)
+    size = block_size(args, args.quantize)
+
+    from jax.sharding import PartitionSpec
+
+    from easydel.analysis.sharding_report import explain_sharding
+    from easydel.analysis.subject import as_model
+
+    model = as_model(args.model).to_dtype(args.dtype)
+    model = model.quantize(args.quantize, size) if args.quantize else model
+    rules = args.rule and [(pattern, PartitionSpec(*entries)) for pattern, entries in args.rule]
+    report, count = explain_sharding(model, args.mesh, rules), sum(value.size for value in model.parameters.values())
+    if args.json:
+        totals = {"num_parameters": count, "mesh": report.mesh, "bytes_per_device": report.bytes_per_device}
+        tensors = report.table.astype(object).where(report.table.notna(), None).to_dict("records")
+        print_json({"model": args.model, **totals, "warnings": report.warnings, "tensors": tensors})
+        return
+    rows = collections.Counter(
+        (
+            row["path"] if args.all else fold(as_path(row["path"])),
+            format_shape(row["shape"]),
+            _spelled(row["spec"]),
+            format_shape(row["shard_shape"]),
+            format_bytes(row["bytes_per_device"]),
+        )
+        for row in report.table.to_dict("records")
+    )
+    print_table(("tensor", "shape", "split", "shard", "a device", "count"), ((*row, n) for row, n in rows.items()))
+    print(f"\n{format_count(count)} parameters in {report!r}")

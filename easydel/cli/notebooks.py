@@ -1,0 +1,35 @@
+"""`easydel notebooks`"""
+
+from pathlib import Path
+
+import easydel
+from easydel.cli.arguments import Parser
+from easydel.utils.files import atomic_file
+
+
+def lessons_folder() -> Path:
+    """Beside the package: a checkout has them as `notebooks`, and the wheel installs them as `easydel_lessons`."""
+    root = Path(easydel.__file__).parent.parent
+    folder = root / ("notebooks" if (root / "pyproject.toml").is_file() else "easydel_lessons")
+    if not any(folder.glob("*.ipynb")):
+        raise FileNotFoundError(f"There are no lessons in {folder}. Install easydel-workbench again.")
+    return folder
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser.of("notebooks")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="it is made if it doesn't exist")
+    parser.add_argument("--overwrite", action="store_true", help="also replace lessons that you have changed")
+    args = parser.read(argv)
+    source, target = lessons_folder(), args.folder.expanduser()
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file. Give a folder to copy the lessons into.")
+    names = sorted(file.relative_to(source) for file in source.rglob("*") if file.is_file())
+    for name in (name for name in names if not any(part.startswith((".", "__")) for part in name.parts)):
+        content, copy = (source / name).read_bytes(), target / name
+        if copy.exists() and not args.overwrite:
+            print(copy if copy.read_bytes() == content else f"{copy} differs, and is kept (--overwrite replaces it)")
+            continue
+        with atomic_file(copy) as handle:
+            handle.write(content)
+        print(copy)

@@ -1,0 +1,74 @@
+"""`easydel plan`"""
+
+import dataclasses
+
+from easydel.cli.arguments import Parser, block_size
+from easydel.cli.tables import print_json, print_table
+from easydel.utils.text import format_bytes, format_count
+
+_PASSED_ON = ("dtype", "param_dtype", "lora_rank", "optim", "gradient_checkpointing", "gradient_accumulation_steps")
+
+
+def run(argv: list[str]) -> None:
+    parser = Parser.of("plan")
+    parser.add_model(presets=True)
+    parser.add_argument("--hardware", default="v5e-8", help="such as v5e-8 (default), h100-8, colab, kaggle or local")
+    parser.add_argument("--workload", default="lora", metavar="{inference,lora,full}", help="default: lora")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="rows in a whole step, on all devices together")
+    parser.add_argument("--seq-len", type=int, metavar="N", help="tokens in a row")
+    parser.add_argument("--dtype", help="to compute in (default: the hardware's fastest)")
+    parser.add_argument("--param-dtype", help="to keep the weights in")
+    parser.add_quantization()
+    parser.add_argument("--lora-rank", type=int, metavar="N", help="default: 16")
+    parser.add_argument("--optim", help="adamw (default), adafactor or sgd")
+    parser.add_argument("--gradient-checkpointing", action="store_true", default=None, help="recompute activations")
+    parser.add_argument("--gradient-accumulation-steps", type=int, metavar="N", help="microbatches in a step")
+    parser.add_argument("--all", action="store_true", help="list every mesh, not only the best ten")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every mesh")
+    args = parser.read(argv)
+    settings = {name: getattr(args, name) for name in _PASSED_ON if getattr(args, name) is not None}
+    size = block_size(args, args.quantize)
+    if args.quantize:
+        settings |= {"quantization_method": args.quantize, "quantization_block_size": size}
+
+    from easydel.analysis.candidate import format_seconds
+    from easydel.analysis.planner import plan
+
+    found = plan(args.model, args.hardware, args.workload, args.batch_size, args.seq_len, **settings)
+    job, load_kwargs = found.job, found.best.load_kwargs if found.fits else None
+    if args.json:
+        print_json(
+            {
+                "model": args.model,
+                "num_parameters": found.num_parameters,
+                "hardware": found.hardware.name,
+                "job": {field.name: getattr(job, field.name) for field in dataclasses.fields(job)},
+                "fits": found.fits,
+                "load_kwargs": load_kwargs,
+                "advice": found.advice,
+                "candidates": found.table.astype(object).where(found.table.notna(), None).to_dict("records"),
+                "assumptions": found.assumptions,
+            }
+        )
+        return
+    print(f"{args.model} ({format_count(found.num_parameters)} parameters) on {found.hardware}")
+    print(f"{job.workload}, {job.batch_size} × {job.seq_len} tokens. Bytes are one device's.\n")
+    shown = found.candidates if args.all else found.candidates[:10]
+    print_table(
+        (",".join(found.axis_names), "fits", "weights", "total", "step", "reason"),
+        (
+            (
+                ",".join(map(str, each.sharding_axis_dims)),
+                "yes" if each.fits else "no",
+                format_bytes(each.weights_bytes),
+                format_bytes(each.total_bytes),
+                format_seconds(each.step_seconds),
+                each.reason,
+            )
+            for each in shown
+        ),
+    )
+    if len(shown) < len(found.candidates):
+        print(f"and {len(found.candidates) - len(shown)} more: --all lists them")
+    keywords = ", ".join(f"{name}={value!r}" for name, value in (load_kwargs or {}).items())
+    print("", found.advice or f"Load it with from_pretrained(…, {keywords})", "", *found.assumptions, sep="\n")

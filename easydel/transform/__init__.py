@@ -1,0 +1,1 @@
+"""Checkpoints as plain trees of arrays, with no model at hand."""

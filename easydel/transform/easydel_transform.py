@@ -1,0 +1,208 @@
+"""Rename a torch `state_dict` to this library's paths, and stream any state to one file and back."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from easydel.checkpoints.reading import cast
+from easydel.formats.quantized import Format, QuantizedArray
+from easydel.quantization.apply import quantize_weight
+from easydel.sharding.activations import no_ambient_mesh
+from easydel.sharding.devices import host_device
+from easydel.sharding.placement import as_sharding, place
+from easydel.transform import leaves, stream
+from easydel.utils import dtypes, tree
+from easydel.utils.enums import EasyDeLQuantizationMethods
+from easydel.utils.errors import CheckpointError, UnsupportedError, warn
+from easydel.utils.files import StrPath, atomic_file
+from easydel.utils.paths import TreePath, compile_pattern, join, nest
+from easydel.utils.text import some
+
+Functions = Mapping[Any, Callable[[Any], Any]]
+
+
+def float_tensor_to_dtype(tensor: Any, dtype: Any) -> Any:
+    """Cast a floating-point tensor. Anything else, or a `dtype` of None or `""`, changes nothing."""
+    return _cast(tensor, _dtype_or_none(dtype), "A tensor")
+
+
+def _dtype_or_none(dtype: Any) -> np.dtype | None:
+    return None if dtype is None or (isinstance(dtype, str) and not dtype) else dtypes.float_dtype(dtype)
+
+
+def _cast(tensor: Any, dtype: np.dtype | None, name: str) -> Any:
+    if dtype is None or not hasattr(tensor, "dtype"):
+        return tensor
+    if hasattr(tensor, "is_floating_point"):  # torch
+        return cast(dtypes.to_numpy(tensor), dtype, name) if tensor.is_floating_point() else tensor
+    return cast(tensor, dtype, name) if dtypes.is_float(tensor.dtype) else tensor
+
+
+def match_keywords(string: str, ts: Iterable[str], ns: Iterable[str]) -> bool:
+    """Whether `string` holds all of `ts` and none of `ns`."""
+    return all(word in string for word in _words(ts)) and not any(word in string for word in _words(ns))
+
+
+def _words(words: Iterable[str] | None) -> list[str]:
+    return [words] if isinstance(words, str) and words else list(words or ())
+
+
+@no_ambient_mesh()
+def huggingface_to_easydel(
+    state_dict: Mapping[str, Any],
+    *,
+    device: Any,
+    embedding_layer_names: Iterable[str] | None = None,
+    layer_norm_names: Iterable[str] | None = None,
+    shard_fns: Functions | None = None,
+    convert_to_8bit: bool = False,
+    params_pattern_selection: re.Pattern[str] | None = None,
+    dtype: Any = jnp.float16,
+    rnn_based_or_rwkv: bool = False,
+    verbose: bool = True,
+    remove_state_dict: bool = False,
+    **kwargs: Any,
+) -> dict[str, Any]:
+    """Nested dicts for `merge_params_dict`. This goes by names alone; `model.transform_fn` knows each layer's type.
+
+    `convert_to_8bit` quantizes the kernels and tables whose `/`-joined path `params_pattern_selection` finds.
+    """
+    for name in kwargs:
+        raise UnsupportedError(f"huggingface_to_easydel has no option {name!r}.")
+    if convert_to_8bit and params_pattern_selection is None:
+        raise ValueError("convert_to_8bit needs params_pattern_selection, such as re.compile('proj/kernel').")
+    if remove_state_dict and not isinstance(state_dict, MutableMapping):
+        raise TypeError(f"remove_state_dict needs a dict that can be emptied, not a {type(state_dict).__name__}.")
+    dtype, where = _dtype_or_none(dtype), as_sharding(host_device() if device is None else device)
+    tables, norms = _words(embedding_layer_names), _words(layer_norm_names)
+    renamed = {key: _rename(key, tables, norms, rnn_based_or_rwkv) for key in state_dict}
+    paths = {key: path for key, (path, _) in renamed.items()}
+    _check_distinct(paths)
+    to_quantize = _selected(state_dict, paths, params_pattern_selection) if convert_to_8bit else set()
+    functions = _by_path(shard_fns, paths.values(), "shard_fns")
+
+    flat = {}
+    for key in tqdm(paths, desc="Converting weights", leave=False, disable=not verbose):
+        path, reshape = renamed[key]
+        value = np.array(reshape(dtypes.to_numpy(state_dict[key])), order="C")  # a copy: JAX may adopt the memory
+        if key in to_quantize:
+            value = quantize_weight(path, place(value, where), Format(EasyDeLQuantizationMethods.A8BIT))
+        else:
+            value = _cast(value, dtype, key)
+            if jax.dtypes.canonicalize_dtype(value.dtype) == value.dtype:  # JAX would cut 64 bits to 32
+                value = place(value, where)
+        flat[path] = jax.block_until_ready(_apply(functions.get(path), value))
+        if remove_state_dict:
+            del state_dict[key]  # type: ignore[attr-defined]
+    return nest(flat)
+
+
+def _rename(key: str, tables: list[str], norms: list[str], recurrent: bool) -> tuple[TreePath, Callable[[Any], Any]]:
+    *module, name = key.split(".")
+    if name == "weight" and any(word in key for word in tables):
+        return (*module, "embedding"), np.asarray
+    if recurrent and "time_" in key:
+        return (*module, name), np.ravel
+    if name != "weight":
+        return (*module, name), np.asarray
+    if any(word in key for word in norms):
+        return (*module, "scale"), np.asarray
+    return (*module, "kernel"), lambda array: array.T if array.ndim == 2 else array
+
+
+def _check_distinct(paths: Mapping[str, TreePath]) -> None:
+    owners = {path: key for key, path in paths.items()}
+    for key, path in paths.items():
+        for other in (owners.get(path[:length], key) for length in range(1, len(path) + 1)):
+            if other != key:
+                raise ValueError(f"{key} and {other} would take the same place in the result. Rename one.")
+
+
+def _selected(state_dict: Mapping[str, Any], paths: Mapping[str, TreePath], pattern: Any) -> set[str]:
+    """The keys to quantize. A head that is tied to a table follows it, so that the two stay equal."""
+    matrices = [key for key in paths if paths[key][-1] in ("kernel", "embedding") and len(state_dict[key].shape) == 2]
+    matrices = [key for key in matrices if dtypes.is_float(dtypes.to_numpy(state_dict[key][:0]).dtype)]
+    selected = {key for key in matrices if compile_pattern(pattern).search(join(paths[key]))}
+    if not selected:
+        known = some((join(paths[key]) for key in matrices), 3)
+        raise ValueError(f"params_pattern_selection={pattern!r} finds no kernel or table among {known}.")
+    for table in (key for key in matrices if paths[key][-1] == "embedding"):
+        for head in (key for key in matrices if paths[key][-1] == "kernel"):
+            pair = state_dict[table], state_dict[head]
+            if pair[0].shape == pair[1].shape and np.array_equal(*map(dtypes.to_numpy, pair)):
+                selected = selected | {head} if table in selected else selected - {head}
+    return selected
+
+
+def _by_path(functions: Any, paths: Iterable[TreePath], argument: str) -> dict[TreePath, Any]:
+    """Each path's function, from a tree of them or a flat dict, in which a layer may be `0` or `"0"`."""
+    given = {join(key): function for key, function in leaves.leaves_of(functions or {}).items()}
+    found = {path: given[name] for path in paths for name in (join(path, "."), join(path)) if name in given}
+    unused = given.keys() - {join(path, separator) for path in found for separator in "./"}
+    if unused:
+        warn(f"{argument} has functions for {some(sorted(unused), 3)}, but there are no such tensors.")
+    return found
+
+
+def _apply(function: Any, value: Any) -> Any:
+    if function is None or value is None:
+        return value
+    if isinstance(function, QuantizedArray):  # a function for each part, as `jax.tree.map` over a state makes
+        return jax.tree.map(lambda own, part: own(part), function, value)
+    if isinstance(value, QuantizedArray):  # the scales have another shape, and go where the codes went
+        codes = function(value.codes)
+        value = dataclasses.replace(value, codes=codes)
+        return place(value, codes.sharding) if isinstance(codes, jax.Array) else value
+    return function(value)
+
+
+def save_ckpt(train_state: Any, path: StrPath, gather_fns: Any = None, float_dtype: Any = None) -> None:
+    """Write an `EasyDeLState`, a Flax `TrainState` or a dict, one leaf at a time. The file appears whole or not at all.
+
+    `gather_fns` is a tree shaped like the state; without it, sharded arrays are gathered all the same.
+    """
+    flat, dtype = leaves.leaves_of(train_state), _dtype_or_none(float_dtype)
+    if not flat or () in flat:
+        raise ValueError("train_state must be a state or a dict, with at least one value in it.")
+    for key, leaf in flat.items():
+        if tree.is_abstract(leaf):
+            raise ValueError(f"{join(key)} is only a shape, so there is nothing to save. Load the weights first.")
+        if isinstance(leaf, jax.Array | np.ndarray):
+            stored_as = dtype if dtype is not None and dtypes.is_float(leaf.dtype) else leaf.dtype
+            stream.check_record(key, leaf.size * stored_as.itemsize)
+    functions = _by_path(gather_fns, flat, "gather_fns")
+    # Every host takes part in gathering, and the first one writes.
+    with open(os.devnull, "wb") if jax.process_index() else atomic_file(path) as handle:
+        for number, (key, leaf) in enumerate(flat.items(), 1):
+            leaf = _cast(_apply(functions.get(key), leaf), dtype, join(key))
+            try:
+                data = leaves.to_bytes(dtypes.to_numpy(leaf) if hasattr(leaf, "detach") else leaf)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise TypeError(f"{join(key)} is a {type(leaf).__name__}, which can't be saved ({error}).") from None
+            stream.write_pair(handle, key, data, last=number == len(flat))
+
+
+def read_ckpt(
+    path: StrPath, shard_fns: Functions | None = None, add_extra_past_fix: Sequence[str] | None = None
+) -> dict[TreePath, Any]:
+    """`{key path: leaf}`. `add_extra_past_fix` goes before each key, and `shard_fns` is keyed by the result."""
+    file, prefix = Path(path).expanduser(), tuple(_words(add_extra_past_fix))
+    with file.open("rb") as handle:
+        index = {(*prefix, *key): span for key, span in stream.read_index(handle, file).items()}
+        functions, flat = _by_path(shard_fns, index, "shard_fns"), {}
+        for key, (start, size) in index.items():
+            handle.seek(start)
+            try:
+                leaf = leaves.from_bytes(handle.read(size))
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+                raise CheckpointError(f"{file} is damaged: {join(key)} can't be read ({error!r}).") from None
+            flat[key] = _apply(functions.get(key), leaf)
+    return flat

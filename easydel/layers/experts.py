@@ -5,6 +5,7 @@ Tokens are sorted by expert and cut into blocks of one size, and a loop takes ea
 token is dropped, and an expert that no token chose is never read.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -111,41 +112,56 @@ def _call(expert: Any, rows: jax.Array) -> jax.Array:
 
 
 def _forward(experts: Any, *inputs: Any) -> Any:
-    learning = [[leaf.value if leaf.perturbed else None for leaf in jax.tree.leaves(expert)] for expert in experts]
+    learning = tuple(tuple(leaf.perturbed for leaf in jax.tree.leaves(expert)) for expert in experts)
     values = custom_vjp_primal_tree_values((experts, *inputs))
-    return _mix(*values), (learning, *values)
+    return _mix(*values), (_Learning(learning), *values)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Learning:
+    """For each array of each expert, whether it needs a gradient."""
+
+    flags: tuple[tuple[bool, ...], ...]
 
 
 def _backward(saved: Any, grad: jax.Array) -> Any:
+    """Each block runs again, so nothing inside an expert is kept. Equal experts take turns in one compiled loop."""
     learning, experts, x, weights, choices = saved
     queue, C, flat = _Queue.of(choices, len(experts)), choices.shape[-1], weights.reshape(len(x), -1)
 
-    def add_block(expert: int, index: jax.Array, totals: Any) -> Any:
-        d_own, d_x, d_flat = totals
-        picks = queue.block(expert, index)
-        block = _take(x, picks // C), _take(flat, picks), _take(grad, picks // C)
-        own, rows, row_weights = _block_grads(experts[expert], learning[expert], *block)
-        return jax.tree.map(jnp.add, d_own, own), _add(d_x, picks // C, rows), _add(d_flat, picks, row_weights)
+    def add_expert(members: list[int], totals: Any, place: jax.Array) -> Any:
+        fetchers = [functools.partial(jax.tree.leaves, experts[member]) for member in members]
+        arrays, expert = jax.lax.switch(place, fetchers), jnp.array(members)[place]
+        trained = [array if flag else None for array, flag in zip(arrays, learning.flags[members[0]], strict=True)]
 
-    d_experts, d_x, d_flat = [], jnp.zeros_like(x, jnp.float32), jnp.zeros_like(flat)
-    for expert, own in enumerate(learning):
-        totals = jax.tree.map(jnp.zeros_like, own), d_x, d_flat
-        span = queue.bounds[expert], queue.bounds[expert + 1]
-        d_own, d_x, d_flat = jax.lax.fori_loop(*span, functools.partial(add_block, expert), totals)
-        d_experts.append(jax.tree.unflatten(jax.tree.structure(experts[expert]), d_own))
-    return d_experts, d_x.astype(x.dtype), d_flat.reshape(weights.shape), None
+        def run(trained: list[Any], rows: jax.Array, weights: jax.Array) -> jax.Array:
+            merged = [old if new is None else new for old, new in zip(arrays, trained, strict=True)]
+            return jax.tree.unflatten(jax.tree.structure(experts[members[0]]), merged)(rows) * weights[..., None]
 
+        def add_block(index: jax.Array, sums: Any) -> Any:
+            (d_x, d_flat), d_trained = sums
+            picks = queue.block(expert, index)
+            pull_back = jax.vjp(run, trained, _take(x, picks // C), _take(flat, picks))[1]
+            own, d_rows, d_weights = pull_back(_take(grad, picks // C))
+            return (_add(d_x, picks // C, d_rows), _add(d_flat, picks, d_weights)), jax.tree.map(
+                jnp.add, d_trained, own
+            )
 
-@jax.jit
-def _block_grads(expert: Any, learning: list[Any], rows: jax.Array, weights: jax.Array, grad: jax.Array) -> Any:
-    """Run one block again. `learning` has the expert's arrays that need a gradient, and None for the frozen ones."""
-    arrays, structure = jax.tree.flatten(expert)
+        sums = totals, jax.tree.map(jnp.zeros_like, trained)
+        return jax.lax.fori_loop(queue.bounds[expert], queue.bounds[expert + 1], add_block, sums)
 
-    def run(learning: list[Any], rows: jax.Array, weights: jax.Array) -> jax.Array:
-        merged = [old if new is None else new for old, new in zip(arrays, learning, strict=True)]
-        return jax.tree.unflatten(structure, merged)(rows) * weights[..., None]
+    kinds: dict[Any, list[int]] = {}
+    for index, (expert, flags) in enumerate(zip(experts, learning.flags, strict=True)):
+        arrays, structure = jax.tree.flatten(expert)
+        kinds.setdefault((structure, flags, *((array.shape, array.dtype) for array in arrays)), []).append(index)
 
-    return jax.vjp(run, learning, rows, weights)[1](grad)
+    totals, d_experts = (jnp.zeros_like(x, jnp.float32), jnp.zeros_like(flat)), list(experts)
+    for (structure, *_), members in kinds.items():
+        totals, stacked = jax.lax.scan(functools.partial(add_expert, members), totals, jnp.arange(len(members)))
+        for place, member in enumerate(members):
+            d_experts[member] = jax.tree.unflatten(structure, [None if d is None else d[place] for d in stacked])
+    return d_experts, totals[0].astype(x.dtype), totals[1].reshape(weights.shape), None
 
 
 _mix.defvjp(_forward, _backward, symbolic_zeros=True)

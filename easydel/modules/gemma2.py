@@ -48,6 +48,13 @@ class Gemma2Config(WindowConfig):
     def slides_by_default(self, depth: int) -> bool:
         return depth % 2 == 0
 
+    def check(self) -> None:
+        super().check()
+        if self.hidden_act not in ("gelu", "gelu_pytorch_tanh", self.hidden_activation):
+            raise ValueError(
+                f"{self.model_type} ignores hidden_act={self.hidden_act!r}. Set hidden_activation instead."
+            )
+
 
 class Gemma2Block(GemmaBlock):
     def __init__(self, config: Gemma2Config, depth: int, init: Init) -> None:

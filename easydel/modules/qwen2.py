@@ -14,9 +14,7 @@ from easydel.sharding.axes import Dim
 
 @register_config("qwen2")
 class Qwen2Config(WindowConfig):
-    """`attention_bias` only describes the family: as in transformers, these biases are always there."""
-
-    refused: ClassVar[Mapping[str, Any]] = {**LlamaConfig.refused, "mlp_bias": False}
+    refused: ClassVar[Mapping[str, Any]] = {**LlamaConfig.refused, "attention_bias": True, "mlp_bias": False}
 
     vocab_size: int = 151936
     intermediate_size: int = 22016

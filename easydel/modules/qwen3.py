@@ -1,7 +1,7 @@
 """Qwen3 (Alibaba, 2025): Qwen2 without the biases, and with a norm on each head's queries and keys."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 
@@ -15,6 +15,8 @@ from easydel.modules.qwen2 import Qwen2Config
 
 @register_config("qwen3")
 class Qwen3Config(Qwen2Config):
+    refused: ClassVar[Mapping[str, Any]] = {**LlamaConfig.refused, "mlp_bias": False}
+
     head_dim: int | None = 128
     attention_bias: bool = False
 

@@ -81,6 +81,8 @@ def test_version_4_spellings_mean_what_they_do_in_transformers(family, older):
         ("gemma2", {"layer_types": ["chunked_attention"] * 26}, ed.UnsupportedError),
         ("qwen3", {"layer_types": ["sliding_attention"] * 32}, ValueError),
         ("qwen2", {"partial_rotary_factor": 0.5}, ed.UnsupportedError),
+        ("qwen2", {"attention_bias": False}, ed.UnsupportedError),
+        ("gemma2", {"hidden_act": "relu"}, ValueError),
         ("mistral", {"attention_bias": True}, ed.UnsupportedError),
         ("mistral", {"sliding_window": 0}, ValueError),
         ("phi", {"tie_word_embeddings": True}, ed.UnsupportedError),

@@ -109,8 +109,8 @@ def load_adapter(model: Any, source: Source, safe: bool = False) -> Any:
         found = _locate(entry, tensors, model)
         if found and tensors[found.key].shape != found.file_shape(shape):
             raise CheckpointError(
-                f"{found.key} in {source.name} is {tensors[found.key].shape}, where this model and the adapter's config "
-                f"need {found.file_shape(shape)}. It was made for {config.get('base_model_name_or_path')}."
+                f"{found.key} in {source.name} is {tensors[found.key].shape}, where this model and the adapter's "
+                f"config need {found.file_shape(shape)}. It was made for {config.get('base_model_name_or_path')}."
             )
         return found and found.from_file(tensors.pop(found.key).read())
 

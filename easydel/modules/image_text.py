@@ -170,6 +170,8 @@ class ImageTextToText(CausalLM):
         self.lm_head = None if config.tie_word_embeddings else Linear(D, V, init, bias=False)
         tokens = {name: getattr(config.text_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         own = {name: value for name, value in self.generation_config.to_dict().items() if value is not None}
+        if tokens["pad_token_id"] is not None:  # Idefics3's own default lies beyond SmolVLM's vocabulary
+            own.pop("pad_token_id", None)
         self.generation_config = GenerationConfig(tokens | own)
 
     @property

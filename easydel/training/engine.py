@@ -23,7 +23,7 @@ class Engine:
         self.options = options
         self._model = tree.shapes_of(state.model)
         self._lent = set() if donate else {"graphstate"}
-        self._programs: dict[tuple[int, ...], Any] = {}
+        self._programs: dict[tuple[Any, ...], Any] = {}
 
     def lend_model(self) -> Any:
         self._lent.add("graphstate")
@@ -33,21 +33,20 @@ class Engine:
         self._lent |= {"graphstate", "opt_state", "step", "seed"}
         return self.state
 
-    def place(self, batch: Batch) -> Batch:
-        sharding = batch_sharding(self._model, batch["input_ids"].shape)
-        return {name: place(array, sharding) for name, array in batch.items()}
+    def place(self, batch: Batch, batch_dim: int = 0) -> Batch:
+        return {name: place(x, batch_sharding(self._model, x.shape, batch_dim)) for name, x in batch.items()}
 
     def prepare(self, batch: Batch) -> None:
         """The slow part of a step, which is safe to interrupt: compiling for a new shape, and copying what is lent."""
-        if batch["input_ids"].shape not in self._programs:
-            self._programs[batch["input_ids"].shape] = lower_train_step(self.state, batch, self.options).compile()
+        if _shapes(batch) not in self._programs:
+            self._programs[_shapes(batch)] = lower_train_step(self.state, batch, self.options).compile()
         lent = {name: getattr(self.state, name) for name in self._lent}
         copies = jax.tree.map(lambda array: jax.device_put(array, array.sharding, may_alias=False), lent)
         self.state, self._lent = self.state.replace(**copies), set()
 
     def step(self, batch: Batch) -> StepMetrics:
         """Call it after `prepare`, and `uninterrupted`: until it returns, `state` holds deleted arrays."""
-        program, state = self._programs[batch["input_ids"].shape], self.state
+        program, state = self._programs[_shapes(batch)], self.state
         trained, metrics = program(state.replace(graphother=None), state.graphother, batch)
         self.state = trained.replace(graphdef=state.graphdef, graphother=state.graphother)
         return metrics
@@ -57,6 +56,10 @@ class Engine:
         model = self.state.model
         sums = (eval_step(model, self.place(batches.get(0, index)), self.options) for index in range(len(batches)))
         return np.sum([np.asarray(part, np.float64) for part in sums], axis=0)
+
+
+def _shapes(batch: Batch) -> tuple[Any, ...]:
+    return tuple(array.shape for array in batch.values())
 
 
 @contextlib.contextmanager

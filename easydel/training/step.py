@@ -34,13 +34,17 @@ class StepMetrics(NamedTuple):
 
 
 def summed_loss(model: Any, batch: Batch, options: StepOptions, dropout_key: jax.Array | None = None) -> Any:
-    """`LossMetrics` with the sum over a batch's tokens, so that batches of unequal weight add up rightly."""
+    """`LossMetrics` with the sum over tokens or examples, so that batches of unequal weight add up rightly."""
     if options.dtype:
         model = model.with_compute_dtype(options.dtype)
     if options.gradient_checkpointing is not None:
         model = model.with_config(gradient_checkpointing=options.gradient_checkpointing)
     config = LossConfig(label_smoothing=options.label_smoothing, reduction="sum")
-    return model.chunked_loss(**batch, loss_config=config, dropout_key=dropout_key)
+    if hasattr(model, "chunked_loss"):
+        return model.chunked_loss(**batch, loss_config=config, dropout_key=dropout_key)
+    inputs = {name: array for name, array in batch.items() if name != "example_mask"}
+    counted = {"example_mask": batch.get("example_mask")}
+    return model.compute_loss(**inputs, loss_config=config, loss_kwargs=counted, dropout_key=dropout_key)[1]
 
 
 def train_step(state: EasyDeLState, batch: Batch, options: StepOptions) -> tuple[EasyDeLState, StepMetrics]:
@@ -88,13 +92,17 @@ def lower_train_step(state: EasyDeLState, batch: Batch, options: StepOptions) ->
 def eval_step(model: Any, batch: Batch, options: StepOptions) -> jax.Array:
     """From arrays of [B, T]: the summed loss, the tokens that count, and how many were predicted."""
     metrics = summed_loss(model, batch, options)
-    return jnp.stack([metrics.loss, metrics.weight_sum, metrics.accuracy * metrics.weight_sum])
+    hits = jnp.nan if metrics.accuracy is None else metrics.accuracy * metrics.weight_sum
+    return jnp.stack([metrics.loss, metrics.weight_sum, hits])
 
 
-def batch_sharding(model: Any, shape: tuple[int, ...]) -> Any:
-    """Where an array of [..., B, T] goes: split as the model splits its activations."""
+def batch_sharding(model: Any, shape: tuple[int, ...], batch_dim: int = -2) -> Any:
+    """Where an array of [..., B, T] goes: split as the model splits its activations. Any other is split by rows."""
     sharding, axes = tree.sharding_of(model), model.config.partition_axis
     if not isinstance(sharding, NamedSharding):
         return sharding
-    wishes = [*[None] * (len(shape) - 2), axes.batch_axis, axes.sequence_axis]
+    wishes: list[Any] = [None] * len(shape)
+    wishes[batch_dim] = axes.batch_axis
+    if len(shape[batch_dim:]) == 2:
+        wishes[-1] = axes.sequence_axis
     return NamedSharding(sharding.mesh, fitting_spec(shape, wishes, sharding.mesh.shape))

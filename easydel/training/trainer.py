@@ -1,9 +1,9 @@
 """The training loop, for full fine-tuning, LoRA and QLoRA alike: it trains whatever the model hasn't frozen."""
 
 import dataclasses
+import functools
 import inspect
 import math
-import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,14 +18,18 @@ from easydel.sharding.activations import mesh_of, no_ambient_mesh
 from easydel.sharding.axes import mesh_axes
 from easydel.training.arguments import TrainingArguments, as_steps
 from easydel.training.callbacks import ProgressBar, TrainerControl, TrainerState
-from easydel.training.data import Batches, load_examples
+from easydel.training.data import Batches
 from easydel.training.engine import Engine, uninterrupted
 from easydel.training.optimizer import make_optimizer
 from easydel.training.run_folder import RunFolder
 from easydel.training.step import Batch, StepOptions
+from easydel.training.task_data import make_batches
 from easydel.utils import tree
+from easydel.utils.enums import TaskType
 from easydel.utils.errors import UnsupportedError, warn
 from easydel.utils.files import StrPath
+from easydel.utils.logs import logger
+from easydel.utils.timers import Timer, Timers
 
 
 class TrainOutput(NamedTuple):
@@ -53,10 +57,10 @@ class Trainer:
         optimizers: Any = None,
         donate: bool = False,
     ) -> None:
-        if not hasattr(model, "chunked_loss"):
+        if getattr(model, "model_task", TaskType.BASE_MODULE) == TaskType.BASE_MODULE:
             raise UnsupportedError(
-                f"The Trainer needs a model with a language-model head, not a {type(model).__name__}. "
-                "Load one with AutoEasyDeLModelForCausalLM."
+                f"The Trainer needs a model with a task's head, not a {type(model).__name__}. "
+                "Load one with an Auto class such as AutoEasyDeLModelForCausalLM."
             )
         if not isinstance(args, TrainingArguments | None):
             raise TypeError(f"args must be easydel.TrainingArguments, not {type(args)}.")
@@ -64,11 +68,12 @@ class Trainer:
         self.args = args = dataclasses.replace(args) if args else TrainingArguments()
         self.processing_class = processing_class
         self.progress, self.control = TrainerState(), TrainerControl()
+        self.timers = Timers(use_wandb=False, tensorboard_writer=None)  # where the last `train` spent its time
         self.callbacks: list[Any] = [] if args.disable_tqdm or jax.process_index() else [ProgressBar()]
         for callback in callbacks or ():
             self.add_callback(callback)
 
-        self._config, self._data_parallel = model.config, _data_parallel(model)
+        self._shapes, self._data_parallel = tree.shapes_of(model), _data_parallel(model)
         self._train_batches = None if train_dataset is None else self._batches(train_dataset, training=True)
         self._eval_batches = None if eval_dataset is None else self._batches(eval_dataset, training=False)
         if self._eval_batches is None and args.eval_strategy != "no":
@@ -115,41 +120,47 @@ class Trainer:
             self.progress = dataclasses.replace(progress, max_steps=self.progress.max_steps)
         elif self._folder.saves and not self.progress.global_step:
             self._folder.claim()
-        progress, start = self.progress, time.perf_counter()
-        self.control = TrainerControl()
+        progress, self.control = self.progress, TrainerControl()
+        self.timers = Timers(use_wandb=False, tensorboard_writer=None)
+        self.timers("total").start()
         try:
             self._notify("on_train_begin")
             if self.args.eval_on_start and not progress.global_step:
                 self.evaluate()
             self._loop(self._train_batches)
         finally:
+            self.timers("total").stop()
             self._notify("on_train_end")
+        logger.debug("Trained to step %d. %s", progress.global_step, self.timers.summary())
+        runtime = self.timers("total").elapsed_time(reset=False)
         loss = float(np.mean(progress.losses)) if progress.losses else math.nan
-        metrics = {"train_loss": loss, "train_runtime": time.perf_counter() - start, "epoch": progress.epoch}
+        metrics = {"train_loss": loss, "train_runtime": runtime, "epoch": progress.epoch}
         return TrainOutput(progress.global_step, loss, metrics)
 
     def _loop(self, batches: Batches) -> None:
         progress, engine = self.progress, self._engine
-        upcoming, tokens, seconds = self._batch(batches, progress.global_step), 0, 0.0
+        upcoming, tokens, since_log = self._batch(batches, progress.global_step), 0, Timer("since the last log")
         while progress.global_step < progress.max_steps and not self.control.should_training_stop:
             batch, size = upcoming
-            engine.prepare(batch)
-            start = time.perf_counter()
-            with uninterrupted():
+            with self.timers("compiling"):
+                engine.prepare(batch)
+            with self.timers("steps"), since_log, uninterrupted():
                 metrics = engine.step(batch)
                 upcoming = self._batch(batches, progress.global_step + 1)  # while the devices work
                 loss, grad_norm = map(float, metrics)
                 self._count_step(loss, grad_norm, len(batches))
-            tokens, seconds = tokens + size, seconds + time.perf_counter() - start
+            tokens += size
 
             self._plan_after_step(ends_epoch=progress.global_step % len(batches) == 0)
             if self.control.should_log:
-                self._log_training(grad_norm, tokens / seconds)
-                tokens, seconds = 0, 0.0
+                self._log_training(grad_norm, tokens / since_log.elapsed_time())
+                tokens = 0
             if self.control.should_evaluate:
-                self.evaluate()
+                with self.timers("evaluating"):
+                    self.evaluate()
             if self.control.should_save or (self._folder.saves and self._is_last_step):
-                self.save_checkpoint()
+                with self.timers("saving"):
+                    self.save_checkpoint()
 
     def _count_step(self, loss: float, grad_norm: float, steps_per_epoch: int) -> None:
         progress = self.progress
@@ -188,12 +199,14 @@ class Trainer:
 
     @no_ambient_mesh()
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
-        """The mean loss and next-token accuracy over the tokens that count, without dropout."""
+        """The mean loss and accuracy over the tokens or examples that count, without dropout."""
         batches = self._eval_batches if eval_dataset is None else self._batches(eval_dataset, training=False)
         if batches is None:
             raise ValueError("There is nothing to evaluate on. Give an eval_dataset, here or to the Trainer.")
         loss, count, hits = self._engine.evaluate(batches)
-        metrics = {"eval_loss": float(loss / count), "eval_accuracy": float(hits / count)}
+        metrics = {"eval_loss": float(loss / count)}
+        if not math.isnan(hits):  # regression has no accuracy
+            metrics["eval_accuracy"] = float(hits / count)
         self._log(metrics)
         self._notify("on_evaluate", metrics=metrics)
         return metrics
@@ -228,34 +241,26 @@ class Trainer:
     # The data
 
     def _batches(self, dataset: Any, training: bool) -> Batches:
-        args, config = self.args, self._config
-        length = args.max_length or min(1024, config.max_position_embeddings)
-        if length > (config.learned_positions or length):
-            raise ValueError(f"max_length is {length}, but this model has only {config.learned_positions} positions.")
-        examples = load_examples(
-            dataset,
-            self.processing_class,
-            max_length=length,
-            vocab_size=config.vocab_size,
-            text_field=args.dataset_text_field,
-            name="train_dataset" if training else "eval_dataset",
-        )
+        args = self.args
+        make = functools.partial(make_batches, self._shapes, dataset, self.processing_class, args)
         if not training:
             rows = args.per_device_eval_batch_size * self._data_parallel
-            return Batches(examples, rows, max_length=length, packing=args.packing, shuffle=False)
+            return make("eval_dataset", rows, packing=args.packing, shuffle=False)[0]
         rows = args.per_device_train_batch_size * self._data_parallel * args.gradient_accumulation_steps
         seed = args.seed if args.data_seed is None else args.data_seed
         order = {"packing": args.packing, "shuffle": args.shuffle, "seed": seed, "drop_last": args.dataloader_drop_last}
+        batches, length = make("train_dataset", rows, **order)
         # All that decides which rows a step sees. A checkpoint records it, since resuming needs the same.
-        self._data = {"rows_per_step": rows, "max_length": length, **order, "train_dataset": examples.fingerprint}
-        return Batches(examples, rows, max_length=length, **order)  # type: ignore[arg-type]
+        self._data = {"rows_per_step": rows, "max_length": length, **order}
+        self._data["train_dataset"] = batches.examples.fingerprint
+        return batches
 
     def _batch(self, batches: Batches, step: int) -> tuple[Batch, int]:
         """A step's microbatches on the devices, and the number of real tokens in them."""
         rows = batches.get(*divmod(step, len(batches)))
-        shape = (self.args.gradient_accumulation_steps, -1, rows["input_ids"].shape[1])
-        batch = self._engine.place({name: array.reshape(shape) for name, array in rows.items()})
-        return batch, int(rows["attention_mask"].sum())
+        split = (self.args.gradient_accumulation_steps, -1)
+        batch = {name: array.reshape(*split, *array.shape[1:]) for name, array in rows.items()}
+        return self._engine.place(batch, batch_dim=1), batches.count_tokens(rows)
 
 
 def _data_parallel(model: Any) -> int:

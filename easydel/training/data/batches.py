@@ -77,6 +77,9 @@ class Batches:
                 start += length
         return batch
 
+    def count_tokens(self, batch: dict[str, np.ndarray]) -> int:
+        return int(batch["attention_mask"].sum())
+
     def _chosen(self, epoch: int, index: int) -> np.ndarray:
         order = self._order
         if order is None or order[0] != epoch:

@@ -1,0 +1,221 @@
+"""Reading a data set for a classifier, an encoder-decoder, or a model of speech or images."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from easydel.training.data.documents import IGNORE
+from easydel.training.data.labels import read_label
+from easydel.training.data.records import Record, Records
+from easydel.training.data.rows import Layouts, Row, has_layout, spell_layouts
+from easydel.training.data.sources import read_rows
+from easydel.training.data.tokenizing import Encoder
+from easydel.utils.enums import TaskType
+from easydel.utils.errors import warn
+from easydel.utils.text import some
+
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_TARGETS = ("labels", "decoder_input_ids", "decoder_attention_mask")
+_IMAGES = ("pixel_values", "pixel_attention_mask")
+_AUDIO = ("input_features", "attention_mask")
+_RANKS = {"input_ids": 1, "input_features": 2}  # of one example's first array; one more makes the row a batch
+
+
+class _Task(NamedTuple):
+    """The columns that a row needs, and the arrays that it may have: see `Records` for the three kinds."""
+
+    layouts: Layouts
+    text: tuple[str, ...]
+    ragged: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()
+
+
+_TASKS = {
+    TaskType.SEQUENCE_CLASSIFICATION: _Task(
+        (("input_ids", "labels"), ("input_ids", "label"), ("text", "label"), ("text", "labels")), _TOKENS
+    ),
+    TaskType.SEQUENCE_TO_SEQUENCE: _Task(
+        (("input_ids", "labels"), ("source", "target"), ("prompt", "completion")), _TOKENS[:2], _TARGETS
+    ),
+    TaskType.SPEECH_SEQUENCE_TO_SEQUENCE: _Task(
+        (("input_features", "labels"), ("input_features", "text")), _TARGETS, fixed=_AUDIO
+    ),
+    TaskType.IMAGE_TEXT_TO_TEXT: _Task((("input_ids",),), (*_TOKENS, "labels"), _IMAGES),
+    TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION: _Task((("input_ids", "pixel_values"),), _TOKENS, fixed=_IMAGES[:1]),
+}
+
+
+def load_records(
+    dataset: Any, processing_class: Any, model: Any, *, max_length: int, text_field: str | None, name: str
+) -> Records:
+    """Read rows of text, or rows or batches of a processor's arrays. The model checks each one as it would a call."""
+    reader = _Reader(model, processing_class, max_length, text_field)
+    if isinstance(dataset, Mapping) and "pixel_values" in dataset and "input_ids" in dataset:
+        dataset = [dataset]  # a processor may list a batch's images apart from its rows
+    items = read_rows(dataset, reader.layouts, name=name)
+    rows = [row for item in items for row in reader.split(item)]
+    records = [reader.read(row) for row in rows]
+    if reader.cut:
+        warn(
+            f"{name}: {len(reader.cut)} of {len(rows)} rows were cut at max_length={max_length}. "
+            f"See {some(reader.cut, 3)}."
+        )
+
+    task, config = reader.task, getattr(model.config, "text_config", model.config)
+    pad = config.pad_token_id if config.pad_token_id in range(config.vocab_size) else 0
+    fill = {"input_ids": pad, "decoder_input_ids": pad, "labels": IGNORE}
+    padded = reader.kind != TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION or model.text_model.causal
+    result = Records(records, task.text, task.ragged, fill, padded)
+    for row, record in zip(rows, records, strict=True):
+        _check_alike(row, record, result)
+    return result
+
+
+class _Reader:
+    def __init__(self, model: Any, processing_class: Any, max_length: int, text_field: str | None) -> None:
+        self.model, self.kind, self.task = model, model.model_task, _TASKS[model.model_task]
+        self.columns = self.task.text + self.task.ragged + self.task.fixed
+        self.max_length, self.processing_class = max_length, processing_class
+        self.cut: dict[str, None] = {}  # where the rows are that were too long
+        self.layouts = self.task.layouts
+        if text_field is not None:
+            named = [layout for layout in self.layouts if {"text", "source"} & set(layout)]
+            self.layouts = [[text_field if name in ("text", "source") else name for name in each] for each in named]
+            if not named:
+                raise ValueError("dataset_text_field is set, but this task's rows are a processor's arrays.")
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return Encoder(self.processing_class).tokenizer
+
+    def split(self, row: Row) -> Iterator[Row]:
+        """A batch as its rows."""
+        lead = next((name for name in _RANKS if name in row.values), None)
+        if lead is None or _rank(row.values[lead]) <= _RANKS[lead]:
+            yield row
+            return
+        columns, count = dict(row.values), len(row.values[lead])
+        if self.kind == TaskType.IMAGE_TEXT_TO_TEXT and _rank(columns.get("pixel_values")) == 4:
+            config = self.model.config
+            tokens = [np.count_nonzero(np.asarray(ids) == config.image_token_id) for ids in columns[lead]]
+            ends = np.cumsum(tokens)[:-1] // config.tokens_per_image
+            columns |= {name: np.split(np.asarray(columns[name]), ends) for name in _IMAGES if name in columns}
+        per_row = {name for name, column in columns.items() if _rank(column) and len(column) == count}
+        for name in (columns.keys() - per_row) & {*self.columns, "label", "text"} if count > 1 else ():
+            raise row.error(f"this is a batch of {count}, so {name!r} needs an entry for each of its rows.")
+        for index in range(count):
+            values = {name: column[index] if name in per_row else column for name, column in columns.items()}
+            yield Row(f"{row.where}[{index}]" if count > 1 else row.where, values)
+
+    def read(self, row: Row) -> Record:
+        layout = next((layout for layout in self.layouts if has_layout(row.values, [layout])), None)
+        if layout is None:
+            found = some(map(repr, row.values), 10) or "nothing"
+            raise row.error(f"a row needs {spell_layouts(self.layouts)}, but this one has {found}. Rename the columns.")
+        if layout[0] in _RANKS:
+            record = {name: array for name in self.columns if (array := _array(row, name)) is not None}
+        elif self.kind == TaskType.SEQUENCE_CLASSIFICATION and row.filled("text_pair"):
+            record = self._tokenize(row, text=_text(row, layout[0]), text_pair=row.text("text_pair"))
+        else:
+            record = self._tokenize(row, text=_text(row, layout[0]))
+
+        if self.kind == TaskType.SEQUENCE_CLASSIFICATION:
+            record["labels"] = read_label(row, self.model.config)
+        elif self.kind == TaskType.IMAGE_TEXT_TO_TEXT:
+            record = self._with_images(record)
+        elif self.kind != TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
+            record = self._with_target(row, record, layout[-1])
+        if "input_ids" in record and self.kind != TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
+            record.setdefault("attention_mask", np.ones_like(record["input_ids"]))
+        self._check(row, record)
+        return record
+
+    def _tokenize(self, row: Row, **texts: str) -> Record:
+        encoded = self.tokenizer(**texts, verbose=False)
+        if len(encoded["input_ids"]) > self.max_length:  # the tokenizer's cut keeps the closing special token
+            self.cut[row.where] = None
+            encoded = self.tokenizer(**texts, truncation=True, max_length=self.max_length)
+        names = [name for name in _TOKENS if name in encoded and name in ("input_ids", *self.columns)]
+        return {name: np.array(encoded[name], np.int32) for name in names}
+
+    def _with_target(self, row: Row, record: Record, column: str) -> Record:
+        if column != "labels":
+            record["labels"] = self._tokenize(row, text_target=_text(row, column))["input_ids"]
+        labels = record.get("labels", np.empty(0))
+        # Whisper's tokenizer begins with the token that the model puts before its labels anyway.
+        if "input_features" in record and not record.keys() & _TARGETS[1:] and labels.size:
+            record["labels"] = labels[int(labels[0] == self.model.config.decoder_start_token_id) :]
+        return record
+
+    def _with_images(self, record: Record) -> Record:
+        images = {name: record.pop(name) for name in _IMAGES if name in record}
+        if "pixel_values" in images and images["pixel_values"].size:
+            single = images["pixel_values"].ndim == 3
+            record |= {name: array[None] if single else array for name, array in images.items()}
+        ids = record.get("input_ids", np.empty(0, np.int32))
+        return {"labels": np.where(ids == self.model.config.image_token_id, IGNORE, ids)} | record
+
+    def _check(self, row: Row, record: Record) -> None:
+        inputs, task = {name: array[None] for name, array in record.items() if name != "labels"}, self.task
+        if "labels" in task.text + task.ragged:
+            learned = np.setdiff1d(record.get("labels", ()), [IGNORE])
+            if not learned.size or learned.min() < 0 or learned.max() >= self.model.config.vocab_size:
+                raise row.error(f"'labels' needs token ids below {self.model.config.vocab_size}, and {IGNORE} to skip.")
+            if "decoder_input_ids" in self.columns:
+                inputs.setdefault("decoder_input_ids", record["labels"].clip(0)[None])
+        try:
+            self.model.prepare_inputs_for_call(**inputs)
+        except (TypeError, ValueError) as error:
+            raise row.error(str(error)) from None
+        for names in (task.text, [name for name in task.ragged if name in _TARGETS]):
+            lengths = {name: len(record[name]) for name in names if name in record}
+            if len(set(lengths.values())) > 1:
+                raise row.error(f"these must be equally long: {lengths}.")
+            if max(lengths.values(), default=0) > self.max_length:
+                raise row.error(
+                    f"it has {max(lengths.values())} tokens, but max_length is {self.max_length}. Raise that."
+                )
+
+
+def _check_alike(row: Row, record: Record, records: Records) -> None:
+    """Rows share batches, so they need the same columns and sizes. Only a row without images may lack some."""
+    for name, largest in records.largest.items():
+        if name not in record:
+            if "pixel_values" in records.ragged and "pixel_values" not in record and name != "position_ids":
+                continue
+            raise row.error(f"{name!r} is missing, though other rows have it.")
+        free = int(name in records.ragged or (name in records.text and records.padded))
+        if record[name].shape[free:] != largest.shape[free:]:
+            fix = " Tokenize with padding='max_length'." if name in records.text else ""
+            raise row.error(f"{name!r} has the shape {record[name].shape}, but in another row {largest.shape}.{fix}")
+
+
+def _text(row: Row, column: str) -> str:
+    if not row.filled(column):
+        raise row.error(f"{column!r} is empty or missing. Fill it in or remove the row.")
+    return row.text(column)
+
+
+def _rank(value: Any) -> int:
+    """The number of dimensions, also of a list whose rows differ in length."""
+    if isinstance(value, list | tuple):
+        return 1 + (_rank(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)
+
+
+def _array(row: Row, name: str) -> np.ndarray | None:
+    if name not in ("input_features", *_IMAGES):
+        ids = row.integers(name)
+        return None if ids is None else ids.clip(-(2**31), 2**31 - 1).astype(np.int32)
+    value = row.values.get(name)
+    if value is None or isinstance(value, float):  # pandas' blank
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise row.error(f"{name!r} must be one array, as the processor gives it with return_tensors='np'.") from None
+    if name == "pixel_attention_mask":
+        return array != 0
+    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array

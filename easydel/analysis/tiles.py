@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from jax.sharding import PartitionSpec, Sharding
+from jax.sharding import PartitionSpec
 
 from easydel.sharding.axes import as_names
 
@@ -59,7 +60,7 @@ def planned_tiles(
     return Tiling.of_boxes(shape, dict(zip(device_ids or range(count), boxes, strict=True)))
 
 
-def actual_tiles(shape: tuple[int, ...], sharding: Sharding) -> Tiling:
+def actual_tiles(shape: tuple[int, ...], sharding: Any) -> Tiling:
     """The tiles of an array that has been placed."""
     boxes = {
         device.id: tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))

@@ -82,9 +82,9 @@ def test_lora(views):
 def test_training(views):
     view = views["training"]
     expect(view).to_contain_text("3 of 3")
-    linear = view.locator("polyline").first.get_attribute("points")
+    expect(view).not_to_contain_text("log scale")
     control(view, "Loss axis").select_option(label="log")
-    expect(view.locator("polyline").first).not_to_have_attribute("points", linear)
+    expect(view).to_contain_text("loss (log scale)")
 
 
 def test_workbench(views):

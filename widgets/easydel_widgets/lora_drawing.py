@@ -82,7 +82,7 @@ def cost(report: LoraCost) -> Html:
 
 
 def spectrum(report: LoraReport, ranks: Mapping[str, int] | None) -> Html:
-    table = report.table.assign(kept=[(ranks or {}).get(row.path, row.rank) for row in report.table.itertuples()])
+    table = report.table.assign(kept=report.table["rank"] if ranks is None else report.table.path.map(ranks))
     figures: list[tuple[object, object]] = [
         (format_count(report.parameters()), f"parameters in {len(table)} adapters"),
         (f"{table.effective_rank.mean():.1f} of {table['rank'].mean():.3g}", "mean effective rank"),

@@ -83,7 +83,7 @@ class ShardingExplorer(View):
         first = self["tensor"] not in kept
         self.offer("tensor", [(path, path) for path in report.values if path in kept])
         if first:
-            self.controls["tensor"].value = self._rows.paths[self._rows.bytes_per_device.idxmax()][0]
+            self.controls["tensor"].value = self._rows.nlargest(1, "bytes_per_device").paths.iloc[0][0]
         self.offer("device", [("all", _EVERY_DEVICE), *((str(device), device) for device in report.devices)])
 
     def draw(self, report: ShardingReport) -> Mapping[str, Html]:
@@ -177,7 +177,8 @@ class ShardingExplorer(View):
         tilings = self._tilings(report)
         rows = self._rows.nlargest(12, "bytes_per_device")
         figure.set_size_inches(10, 4.2 + 0.25 * len(rows))
-        above, below = figure.subfigures(2, height_ratios=(1 + 0.25 * len(rows), 3.2))
+        grid = figure.add_gridspec(2, height_ratios=(1 + 0.25 * len(rows), 3.2))
+        above, below = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
         bars, (even, copied) = above.subplots(), _shares(rows)
         bars.barh(range(len(rows)), even / 2**20, color=BLUE, label="an even share")
         bars.barh(range(len(rows)), copied / 2**20, left=even / 2**20, color=ORANGE, label="replicated")

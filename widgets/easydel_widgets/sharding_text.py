@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from easydel.sharding.rules import Rules, as_rules, format_spec
+from easydel.sharding.rules import Rule, Rules, as_rules, format_spec
 from easydel_widgets.snippets import pattern_text
 
 EXAMPLE = "q_proj/kernel -> P('fsdp', 'tp')"
@@ -30,7 +30,7 @@ def spell_rules(rules: Any) -> str:
 
 def read_rules(text: str) -> Rules:
     """A rule a line: `regex -> spec`. The spec may leave out `P(...)` and quotes. Nothing is evaluated."""
-    rules = []
+    rules: list[Rule] = []
     for number, line in enumerate(text.splitlines(), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue

@@ -114,7 +114,8 @@ class TrainingMonitor(View, TrainerCallback):
             return markup.section(title, "Nothing is logged yet.")
         low, high = min(values.min() for values in curves.values()), max(values.max() for values in curves.values())
         across = Axis("step", 0, max(self._state.max_steps, 1), whole=True)
-        plot = Plot(across, Axis(title.lower(), low if title == "Loss" else 0, high, log=log), height=180)
+        up = Axis("loss (log scale)" if log else title.lower(), low if title == "Loss" else 0, high, log=log)
+        plot = Plot(across, up, height=180)
         for (name, color), values in curves.items():
             faint = {"stroke_width": 1, "opacity": 0.6} if color == GREY else {}
             plot.curve(values.index, values, color, **faint)

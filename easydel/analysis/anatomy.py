@@ -161,7 +161,7 @@ class Anatomy:
         if key not in self._placed:
             placed: dict[Tensor, Placed] = {}
             for tensor in self.tensors:
-                placed[tensor] = self._place(tensor, mesh, tensor.kernel and placed[tensor.kernel])
+                placed[tensor] = self._place(tensor, mesh, placed[tensor.kernel] if tensor.kernel else None)
             self._placed[key] = list(placed.values())
         return self._placed[key]
 

@@ -43,7 +43,7 @@ class Hardware:
         rates = ("memory_bytes", "memory_bandwidth", "flops", "link_bandwidth", "network_bandwidth")
         for name in ("devices", "devices_per_host", *rates):
             value, whole = getattr(self, name), name not in rates
-            if not isinstance(value, numbers.Integral if whole else numbers.Real) or not 0 < value < math.inf:
+            if not isinstance(value, numbers.Integral if whole else numbers.Real) or not 0 < float(value) < math.inf:
                 raise ValueError(f"Hardware's {name} must be a positive {'whole ' * whole}number, not {value!r}.")
         normal = {
             "memory_bytes": int(self.memory_bytes),

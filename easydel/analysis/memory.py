@@ -177,7 +177,7 @@ def _working_weights(anatomy: Anatomy, job: Job, splits: Splits) -> float:
         if tensor.is_kernel or tensor.is_tied_head:
             used, learns = tensor.size // splits.ways(splits.beside_tokens(part.all_axes)), job.trains and tensor.trains
             copied = used != part.elements or dtype != (np.float32 if learns else tensor.value.dtype)
-            size = used * (dtype.itemsize + 4 * learns) if copied else 0
+            size = used * (dtype.itemsize + 4.0 * learns) if copied else 0.0
             size *= tensor.active_share  # experts are copied in turn, never all at once
             blocks, head = (blocks + size * tensor.count, head) if tensor.in_block else (blocks, max(head, size))
     return max(min(2, anatomy.layers) * blocks / anatomy.layers, head)  # the next block's arrive while this one runs

@@ -139,7 +139,8 @@ class Plan:
         """If nothing fits, changes that would, the mildest first. Apply one with `replace(**remedy.changes)`."""
         if self.fits:
             return []
-        same_batch = {"batch_size": self.job.batch_size}  # the default follows the devices and the accumulation
+        # The default batch would follow the devices and the accumulation.
+        same_batch: dict[str, Any] = {"batch_size": self.job.batch_size}
 
         tried: dict[frozenset[Any], bool] = {}
 

@@ -84,7 +84,7 @@ def verify(blueprint: Blueprint, job: Job, mesh: Mapping[str, int], layers: int 
     model.origin = Untracked(Origin())
     if layers is not None:
         del model.blocks[layers:]
-    done = dict.fromkeys(("quantization_method", "quantization_pattern", "quantization_recipe", "lora_rank"))
+    done: Any = dict.fromkeys(("quantization_method", "quantization_pattern", "quantization_recipe", "lora_rank"))
     planned = MemoryModel(Blueprint(model), dataclasses.replace(job, **done))
     splits = planned.splits(mesh)
     memory, request = planned.on(splits), Request(model, job, dict(mesh), splits.rows)

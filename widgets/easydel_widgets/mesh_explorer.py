@@ -207,7 +207,7 @@ class MeshExplorer(View):
             self._blueprints[self["model"]] = blueprint.with_rules(choices["partition_rules"] or ())
         if "quantization" in choices:
             given = choices["quantization"] or {}
-            values["quantization_method"] = str(Method(given.get("method", "8bit" if given else None)))
+            values["quantization_method"] = str(Method(given.get("method", "8bit" if given else _NONE) or _NONE))
             self._settings["quantization_block_size"] = given.get("block_size")
             self._settings["quantization_pattern"] = given.get("quantization_pattern")
             self._settings["quantization_recipe"] = given.get("recipe")

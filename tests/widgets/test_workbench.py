@@ -55,6 +55,14 @@ def test_trained_adapters_are_cut_in_the_script(adapted, run_code):
     assert sum(leaf.size for leaf in jax.tree.leaves(model.graphstate)) == view.report.parameters(view.rank_pattern)
 
 
+def test_untrained_adapters_are_replaced_in_the_script(small, run_code):
+    model = small.apply_lora_to_layers(2, "up_proj")
+    bench = Workbench(model, batch_size=8, seq_len=16)
+    assert bench["lora"]["rank"] == 2 and "remove_lora" not in bench.code
+    bench["lora"].set(rank=5)
+    assert run_code(bench.code, model=model)["model"].parameters[*UP, "lora_a"].shape == (64, 5)
+
+
 def test_a_preset_needs_no_weights():
     bench = Workbench("smollm2-135m")
     assert bench["lora"].set(rank=4).error is None and "from_pretrained" in bench.code and "lora_rank=4" in bench.code

@@ -186,6 +186,7 @@ def plot_spectrum(report: LoraReport, ranks: Mapping[str, int] | None, picked: s
     colors = [BLUE if ranks is None or index < ranks[picked] else GREY for index in range(len(values))]
     axes["values"].bar(range(1, len(values) + 1), values, color=colors)
     axes["values"].set(xlabel="direction", ylabel="singular value", title=plain(picked))
+    axes["values"].locator_params(axis="x", integer=True)
     for (name, points), color in zip(_trade_off(report).items(), (BLUE, ORANGE), strict=True):
         axes["error"].plot(*np.transpose(points), color=color, label=name)
     axes["error"].set(xlabel="share of parameters kept", ylabel="relative error", title="Error from truncating")

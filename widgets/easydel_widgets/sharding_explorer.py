@@ -142,7 +142,7 @@ class ShardingExplorer(View):
             right=("a device", "replicated"),
             wrap=("spec", "rule", f"device {device} holds"),
             picked=picked,
-            height=420,
+            height=620 if len(rows) > 30 else None,
         )
         caption = "Layers that are alike share a row, and their bytes are summed."
         if len(self._rows) > MOST_ROWS:
@@ -184,6 +184,7 @@ class ShardingExplorer(View):
         bars.barh(range(len(rows)), copied / 2**20, left=even / 2**20, color=ORANGE, label="replicated")
         bars.set_yticks(range(len(rows)), [plain(name) for name in rows.name], fontsize=8)
         bars.set(xlabel="MiB a device", title=f"{format_bytes(report.bytes_per_device)} a device")
+        bars.set_xlim(left=0)
         bars.invert_yaxis()
         bars.legend(frameon=False)
         below.suptitle(plain(self["tensor"]), fontsize=10)

@@ -58,8 +58,7 @@ def draw(tiling: Tiling, picked: int | None = None) -> Html:
         tip = tag("title", f"{tiling.index(box)} on {holders(devices, 120)}")
         shapes.append(tag("g", tip, *tile, opacity=None if picked is None or picked in devices else 0.3))
     picture = charts.svg(WIDTH, top + grid.rows * tall, *shapes, title="Tiles by device")
-    pieces = " × ".join(map(str, tiling.grid))
-    return join(picture, tag("p", muted(f"{pieces} tiles, listed in row-major order.")) if grid.wrapped else None)
+    return join(picture, tag("p", muted(_order(tiling))) if grid.wrapped else None)
 
 
 def _tile(x: float, y: float, wide: float, tall: float, devices: tuple[int, ...], picked: int | None) -> list[Html]:
@@ -85,6 +84,10 @@ def _tile(x: float, y: float, wide: float, tall: float, devices: tuple[int, ...]
     return shapes
 
 
+def _order(tiling: Tiling) -> str:
+    return f"{' × '.join(map(str, tiling.grid))} tiles, listed in row-major order."
+
+
 def _spans(box: Box) -> str:
     return ", ".join(f"{start}:{stop}" for start, stop in box)
 
@@ -99,7 +102,9 @@ def plot(tiling: Tiling, axes: "Axes") -> None:
         text, size = holders(devices, 40 / grid.columns), 9 if grid.columns <= 8 else 5
         axes.text(column + 0.49, row + 0.48, text, ha="center", va="center", fontsize=size, bbox=plate)
     axes.set(xlim=(0, grid.columns), ylim=(grid.rows, 0), xticks=[], yticks=[], frame_on=False)
-    if not grid.wrapped:
+    if grid.wrapped:
+        axes.set_xlabel(_order(tiling))
+    else:
         boxes = list(tiling.tiles)
         axes.set_yticks([row + 0.5 for row in range(grid.rows)], [_spans(b[:-1]) for b in boxes[:: grid.columns]])
         spans = [_spans(box[-1:]) for box in boxes[: grid.columns]]

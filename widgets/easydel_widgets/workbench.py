@@ -36,6 +36,7 @@ class Workbench(Shown):
         rules = settings.get("partition_rules")
         self._rules = list(self.model.config.partition_rules or ()) if rules is None else rules
         self._adopting = False
+        self._changes_adapters = False  # the model's own, for which a plan has no setting
 
         self._pages = {name: ipywidgets.VBox() for name in TABS}
         self.tabs = ipywidgets.Tab(list(self._pages.values()))
@@ -70,6 +71,7 @@ class Workbench(Shown):
         view = self[name]
         if view is not self._mesh and view.error is None:
             self._carry(view.choices)
+            self._changes_adapters |= name == "lora" and not view.choices
         self._show_script()
 
     @property
@@ -86,9 +88,8 @@ class Workbench(Shown):
         """One script for every tab's decision. It raises while the plan or the open tab has bad input."""
         if self.tab in self._views:
             self._views[self.tab].report  # noqa: B018
-        lora = self._views.get("lora")
-        resizes = isinstance(lora, LoraExplorer) and lora.trained and lora.rank_pattern is not None
-        return self._mesh.code if not resizes or lora is None else _before_training(self._mesh.code, lora.code)
+        script = self._mesh.code
+        return _before_training(script, self._views["lora"].code) if self._changes_adapters else script
 
     def _plan(self) -> Choices:
         if self._mesh.error is not None:
@@ -130,6 +131,7 @@ class Workbench(Shown):
             news: Any = {key: value for key, value in view.choices.items() if seen.get(key) != value}
             if news and view is not self._mesh and not self._adopting:
                 self._carry(news)
+            self._changes_adapters |= name == "lora" and not view.choices and not self._adopting
         self._show_script()
 
     def _carry(self, choices: Choices) -> None:

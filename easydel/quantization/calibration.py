@@ -78,7 +78,7 @@ def _survey(
     seen: list[tuple[TreePath, Any]] = []
 
     def send_to_host(path: TreePath, x: jax.Array) -> None:  # it is called deep inside compiled code
-        jax.debug.callback(lambda value: seen.append((path, value)), x)
+        jax.debug.callback(lambda value: seen.append((path, value)), model.activation_sharding.whole(x))
 
     tapped = _tapped(model, outside, send_to_host)
     path_of = {_identity(block): path for path, block in blocks.items()}

@@ -187,5 +187,6 @@ class WhisperForConditionalGeneration(_Whisper, Seq2SeqLM):
     @no_ambient_mesh()
     def detect_language(self, input_features: Any) -> np.ndarray:
         """Each row's language token, from its first 30 s."""
-        listener = whisper_generation.Listener(self, input_features, None)
+        features = whisper_generation.check_features(self.as_arrays(input_features).get("input_features"), self.config)
+        listener = whisper_generation.Listener(self, features[:, :, : self.config.window], None)
         return listener.languages(self.generation_config)

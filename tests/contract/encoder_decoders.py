@@ -44,7 +44,7 @@ def writes(model_type, config, inputs, task=TaskType.SEQUENCE_TO_SEQUENCE, **opt
 
 CASES = [
     writes("t5", T5, text()),
-    writes("t5", GATED, text(), name="gated", prepare=own_head),
+    writes("t5", GATED, text(), name="gated", prepare=own_head, quick=False),
     writes("t5", GATED | UNSCALED, text(), name="tied-unscaled", quick=False),
     writes("bart", BART, text(), prepare=logit_bias),
     writes("bart", BART | {"tie_word_embeddings": False, "scale_embedding": False}, text(), name="untied", quick=False),

@@ -59,7 +59,7 @@ def test_distances_on_a_buckets_edge_fall_as_in_transformers(buckets, farthest):
     np.testing.assert_array_equal(distance_buckets(buckets, farthest), expected)
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@both
 def test_beams_equal_transformers(pair, family):
     model, reference = pair(family)
     options = BEAMS | {"forced_bos_token_id": 40}
@@ -78,6 +78,7 @@ def test_beams_are_the_same_however_the_model_runs(pair, family, settings, compi
     assert compiles.count("jit(block)") <= 3  # the encoder's, the decoder's first call, and its steps
 
 
+@pytest.mark.full
 @both
 def test_other_ways_to_start_equal_transformers(pair, family, compiles):
     model, reference = pair(family)
@@ -105,6 +106,7 @@ def test_calls_continue_from_a_cache_and_give_every_hidden_state(pair, family):
     assert_close(second.logits, expected.logits[:, 9:])
 
 
+@pytest.mark.full
 @both
 def test_gradients_under_jit_equal_transformers(pair, family):
     model, reference = pair(family)

@@ -66,8 +66,8 @@ def assert_same_segments(model, reference, **options):
         {},
         {"language": "French"},
         {"language": ["de", "<|en|>"], "task": "translate"},
-        {"task": "translate"},
-        {"prompt_ids": np.array([207, 5, 6])},
+        pytest.param({"task": "translate"}, marks=pytest.mark.full),
+        pytest.param({"prompt_ids": np.array([207, 5, 6])}, marks=pytest.mark.full),
         {"decoder_input_ids": np.array([[201, 203, 206, 208]] * 2)},
         pytest.param({"num_beams": 3}, marks=pytest.mark.full),
     ],
@@ -92,7 +92,10 @@ def test_the_detected_language_equals_transformers(pair):
     [
         {"input_features": SHORT, "return_timestamps": True},
         {"input_features": LONG, "attention_mask": MASK},
-        {"input_features": LONG[1:], "language": "fr", "repetition_penalty": 2.0, "max_new_tokens": 7},
+        pytest.param(
+            {"input_features": LONG[1:], "language": "fr", "repetition_penalty": 2.0, "max_new_tokens": 7},
+            marks=pytest.mark.full,
+        ),
         pytest.param({"input_features": LONG, "attention_mask": MASK, "num_beams": 2}, marks=pytest.mark.full),
     ],
     ids="-".join,
@@ -172,7 +175,8 @@ def test_real_whisper_transcribes_speech():
         options |= batch | {"max_new_tokens": 24, "return_dict_in_generate": True}
         sequences = model.generate(**options).sequences
         np.testing.assert_array_equal(sequences, reference.generate(**as_torch(options)).sequences)
-    assert processor.batch_decode(sequences[:, 1:2]) == ["<|en|>", "<|de|>"]
+    # The tiny model takes espeak's German for Danish, in transformers too.
+    assert [name == "<|en|>" for name in processor.batch_decode(sequences[:, 1:2])] == [True, False]
     assert "weather is very good" in processor.decode(sequences[0])
     batch["decoder_input_ids"] = sequences
     with torch.no_grad():

@@ -22,10 +22,10 @@ def upgrades(sizes: np.ndarray, costs: np.ndarray, budget: float = np.inf) -> It
 
 
 def parse_bytes(text: str) -> int:
-    """`150 MiB` or `4GB`. A bare number is in MiB, the unit of the views' axes."""
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt]?)(i?)b)?", text.strip().lower())
+    """`150 MiB` or `4GB`. A bare number is refused: it could mean either."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b", text.strip().lower())
     if not found:
-        raise ValueError(f"{text!r} is not a size. Write it like 150 MiB or 4 GB.")
+        raise ValueError(f"{text!r} is not a size. Write it with a unit, like 150 MiB or 4 GB.")
     number, prefix, binary = found.groups()
-    unit = 2**20 if prefix is None else (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
     return int(float(number) * unit)

@@ -111,7 +111,7 @@ def test_each_step_of_the_budget_is_the_best_mix_of_its_size():
 
 
 def test_sizes_are_read_in_both_kinds_of_unit():
-    assert [parse_bytes(text) for text in ("1.5", "4GB", " 2 kib", "7 B")] == [3 * 2**19, 4 * 10**9, 2048, 7]
+    assert [parse_bytes(text) for text in ("1.5 MiB", "4GB", " 2 kib", "7 B")] == [3 * 2**19, 4 * 10**9, 2048, 7]
 
 
 @pytest.mark.full

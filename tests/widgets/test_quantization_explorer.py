@@ -3,8 +3,12 @@ import numpy as np
 import pytest
 
 import easydel as ed
+from easydel.analysis.quantization_report import QuantizationReport
+from easydel.analysis.quantization_study import Study
+from easydel.analysis.subject import as_model
 from easydel.utils.text import format_bytes
 from easydel_widgets import QuantizationExplorer
+from easydel_widgets.quantization_drawings import grid_of
 
 CONFIG = {
     "model_type": "llama",
@@ -36,7 +40,8 @@ def applied(view, model):
     assert size == view.report.total_bytes
     assert f"<b>{format_bytes(size)}</b>" in view.html
     for row in view.report.table.itertuples():
-        assert str(getattr(weights[row.path], "format", weights[row.path].dtype)) == row.format
+        weight = weights[row.path]
+        assert str(weight.format if isinstance(weight, ed.QuantizedArray) else weight.dtype) == row.format
     return namespace["model"]
 
 
@@ -81,7 +86,7 @@ def test_text_gives_the_kl_of_the_model_that_the_code_makes(model):
     [
         ({"pattern": "mlp("}, "not a regular expression"),
         ({"pattern": "<i>"}, "&lt;i&gt;"),
-        ({"budget": "lots"}, "is not a size"),
+        ({"budget": "150"}, "is not a size"),
         ({"budget": "1 KiB"}, "The smallest takes"),
         ({"text": "words"}, "Pass tokenizer="),
     ],
@@ -103,6 +108,13 @@ def test_it_takes_over_other_views_choices(model):
     assert len(redraws) == 1
     assert view.choices == {"quantization": wanted}
     applied(view, model.to_dtype("bfloat16"))
+
+
+def test_experts_that_share_a_cell_show_their_largest():
+    config = CONFIG | {"model_type": "mixtral", "num_key_value_heads": 4, "num_local_experts": 2}
+    study = Study(as_model(config))
+    report = QuantizationReport.of(study, "nf4", 32, "experts", recipe={"experts/0": "8bit"})
+    assert set(grid_of(report, "bits_per_weight").cells.values()) == {9}
 
 
 def test_a_model_without_weights_shows_its_sizes():

@@ -20,7 +20,7 @@ MEASURES = {
     "kl_estimate": (
         "Effect on the output",
         "nats a token",
-        "The KL from quantizing that layer alone, estimated from gradients on the text. Logarithmic colours.",
+        "The KL from that layer alone in its format, estimated from gradients on the text. Logarithmic colours.",
     ),
     "bits_per_weight": ("Bits a weight", "bits", "Exact, with scales and padding counted."),
 }
@@ -51,7 +51,7 @@ def grid_of(report: QuantizationReport, measure: str) -> Grid:
         MEASURES[measure][1], low, values.max(), percent if measure == "relative_error" else charts.number, log
     )
     columns = [str(depth) if depth >= 0 else "–" for depth in depths]
-    cells = dict(zip(places.values(), values, strict=True))
+    cells = {places[path]: value for value, path in sorted(zip(values, table.path, strict=True))}  # the largest stays
     return Grid(short if len(set(short)) == len(short) else groups, columns, cells, places, scale)
 
 
@@ -79,11 +79,17 @@ def summary(report: QuantizationReport) -> Html:
 
 
 def heat(report: QuantizationReport, measure: str, picked: str | None) -> Html:
+    """Under a recipe, a small error may only mean more bits, so those are drawn too."""
+    mixed = report.table.format.nunique() > 1
+    maps = [_heat_map(report, name, picked) for name in dict.fromkeys([measure, *["bits_per_weight"] * mixed])]
+    return markup.join(*maps, markup.columns(trade_off(report), worst(report)) if report.study.has_weights else None)
+
+
+def _heat_map(report: QuantizationReport, measure: str, picked: str | None) -> Html:
     grid, (title, _, caption) = grid_of(report, measure), MEASURES[measure]
     picture = charts.heat_map(grid.rows, grid.columns, grid.cells, grid.scale, picked=grid.places.get(picked or ""))
-    if not report.study.has_weights:
-        return markup.section(title, caption, picture)
-    return markup.join(markup.section(title, caption, picture), markup.columns(trade_off(report), worst(report)))
+    shared = " Where experts share a cell, the largest." if len(grid.cells) < len(grid.places) else ""
+    return markup.section(title, caption + shared, picture)
 
 
 def _cost_title(report: QuantizationReport) -> str:

@@ -138,8 +138,8 @@ class QuantizationExplorer(View):
     def adopt(self, choices: Choices) -> None:
         """Sizes follow the dtype. A recipe is this view's own result, so only a plain method is taken over."""
         dtype, wanted, changes = choices.get("dtype"), choices.get("quantization"), {}
-        if wanted and not wanted.get("recipe"):
-            size = wanted.get("block_size", self["block_size"])
+        if wanted and not wanted.get("recipe") and Method(wanted["method"]) != Method.NONE:
+            size = wanted.get("block_size") or self["block_size"]
             pattern = _as_text(wanted.get("quantization_pattern"))
             changes = {"method": Method(wanted["method"]).value, "block_size": size, "pattern": pattern, "budget": ""}
         held, self._held = self._held, True

@@ -74,7 +74,7 @@ class _Queue(NamedTuple):
 
     @classmethod
     def of(cls, choices: jax.Array, experts: int) -> "_Queue":
-        flat, rows = choices.reshape(len(choices), -1), block_rows(*choices.shape[1:], experts)
+        flat, rows = choices.reshape(len(choices), -1), block_rows(choices.shape[1], choices.shape[2], experts)
         counts = (flat[..., None] == jnp.arange(experts)).sum(axis=1)
         return cls(flat.argsort(axis=1), counts, jnp.pad((-(-counts.max(axis=0) // rows)).cumsum(), (1, 0)), rows)
 

@@ -57,7 +57,7 @@ class GemmaBlock(LlamaBlock):
 
 @register_module(TaskType.BASE_MODULE, GemmaConfig)
 class GemmaModel(LlamaModel):
-    block_class = GemmaBlock
+    block_class: ClassVar[Any] = GemmaBlock
 
     def build(self, init: Init) -> None:
         config = self.config

@@ -89,7 +89,7 @@ class MixtralBlock(Block):
 
 @register_module(TaskType.BASE_MODULE, MixtralConfig)
 class MixtralModel(LlamaModel):
-    block_class = MixtralBlock
+    block_class: ClassVar[Any] = MixtralBlock
     heads_and_routers = (r"\.gate$",)
 
 

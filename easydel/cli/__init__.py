@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -18,6 +19,8 @@ from easydel.utils.text import did_you_mean
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0, or 1 after an error, 2 for wrong usage, and 130 after Ctrl-C."""
     debugging = False
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # a console that lacks a character must not lose the rest
     try:
         debugging = logger.isEnabledFor(logging.DEBUG)
         with warnings.catch_warnings():

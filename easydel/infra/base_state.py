@@ -22,6 +22,7 @@ from easydel.utils import dtypes, tree
 from easydel.utils.errors import warn
 from easydel.utils.files import StrPath
 from easydel.utils.frozen import Untracked, static
+from easydel.utils.logs import logger
 from easydel.utils.text import format_bytes, format_count, some
 
 
@@ -247,7 +248,8 @@ class EasyDeLState:
         stored_as = dtypes.float_dtype(float_dtype) if float_dtype else None
         write_state(save_directory, state_io.manifest_of(self), groups, stored_as)
         if verbose and jax.process_index() == 0:
-            print(f"Saved step {self.step} to {save_directory} ({format_bytes(tree.nbytes(groups))} in memory)")
+            size = format_bytes(tree.nbytes(groups))
+            logger.info("Saved step %s to %s (%s in memory)", self.step, save_directory, size)
 
     @no_ambient_mesh()
     def load_state(self, load_directory: StrPath, verbose: bool = True) -> Self:
@@ -260,7 +262,7 @@ class EasyDeLState:
             state = state.replace(opt_state=None)
             state = state if self.tx is None else state.init_tx(self.tx)
         if verbose and jax.process_index() == 0:
-            print(f"Loaded step {saved['step']} from {load_directory}")
+            logger.info("Loaded step %s from %s", saved["step"], load_directory)
         return state
 
     @no_ambient_mesh()

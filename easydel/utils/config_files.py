@@ -91,6 +91,8 @@ def _settings(content: Any, file: StrPath) -> dict[str, Any]:
 
 def parse_yaml(text: str, origin: str) -> Any:
     """Dicts, lists and text, built from the parser's events: no tag can make an object or run code."""
+    # Copied from a web page, indents and the space after a colon may be no-break spaces.
+    text = re.sub(r"(?m)^[ \xa0]*+(?:[\w-]+[ \xa0]*+:|-)?[ \xa0]*", lambda m: m[0].replace("\xa0", " "), text)
     # PyYAML takes no tab after a colon or at a line's end, where YAML allows one.
     text = re.sub(r"(?m)^( *[\w-]+:)[ \t]*\t|(?<![ \t])[ \t]*\t[ \t]*$", lambda m: f"{m[1]} " if m[1] else "", text)
     builder = _Builder(yaml.parse(text, yaml.SafeLoader), origin)

@@ -147,7 +147,7 @@ def _number(value: Any, kind: type) -> int | float | None:
         if kind is float and re.fullmatch(r"[-+]?\.?(inf|infinity)", value.lower()):
             return float(value.replace(".", ""))
         value = Decimal(value) if _NUMBER.fullmatch(value) else None  # exact, so that 1e3 is whole and 2**63 survives
-    if isinstance(value, bool) or not isinstance(value, Decimal | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, Decimal | numbers.Real) or value != value:  # NaN
         return None
     try:
         return kind(value) if kind is float or kind(value) == value else None

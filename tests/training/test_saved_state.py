@@ -65,13 +65,13 @@ def test_the_optimizer_loads_alone_and_survives_a_save_without_tx(llama, saved, 
     assert restored.step == 1
 
 
-def test_a_qlora_state_opens_as_it_was_saved(llama, tmp_path, capsys):
+def test_a_qlora_state_opens_as_it_was_saved(llama, tmp_path, caplog):
     model = llama.model.to_dtype("bf16", True).quantize("nf4", 32)
     model = model.apply_lora_to_layers(3, "q_proj|up_proj", lora_alpha=7, modules_to_save=["lm_head"])
     state = trained(model, tx := optax.chain(optax.add_noise(0.1, 0.5, key=3), optax.adam(0.1)))
     state.save_state(tmp_path, verbose=False)
     opened = AutoStateForCausalLM.from_pretrained(tmp_path, verbose_params=True)
-    assert "parameters" in capsys.readouterr().out
+    assert "parameters" in caplog.text
     assert_same(opened.model, state.model)
     assert opened.graphdef == state.graphdef
     assert opened.model.origin.value.source.folder == llama.folder

@@ -108,7 +108,7 @@ def test_the_command_line_beats_files(tmp_path, monkeypatch):
         flags("", args_filename=tmp_path / "absent.args")
 
 
-TYPED = "name: 1.10\nmethod: Int8\ncolour: Deep_Blue\nlearning-rate: 1e-4\nsteps:\t010\t\nwarmup:\nstrategy: no\n"
+TYPED = "name: 1.10\nmethod:\xa0Int8\ncolour: Deep_Blue\nlearning-rate: 1e-4\nsteps:\t010\t\nwarmup:\nstrategy: no\n"
 MEANT = Model("1.10", Method.A8BIT, Colour.DEEP_BLUE), Train(1e-4, 10, None, "no")
 
 
@@ -140,6 +140,7 @@ def test_nested_values_and_anchors(read):
         ("json", "[1]", "should hold settings"),
         ("yaml", "learning_rate: 0,001", "must be a number, not '0,001'"),
         ("yaml", "learning_rate: nan", "must be a number"),
+        ("json", '{"learning_rate": NaN}', "must be a number"),
         ("yaml", "steps:", "steps has no value"),
         ("yaml", "steps:1", "a space after each colon"),
         ("yaml", "tags:\n\t- a", "line 2.*spaces, not tabs"),

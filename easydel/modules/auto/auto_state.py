@@ -27,6 +27,7 @@ from easydel.sharding.placement import PlaceFns
 from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, UnsupportedError
 from easydel.utils.files import StrPath
+from easydel.utils.logs import logger
 from easydel.utils.text import format_count
 
 
@@ -111,7 +112,7 @@ class BaseAutoEasyState:
             overrides = {**(config_kwargs or {}), **{name: kwargs[name] for name in kwargs if name not in met}}
             state = cls._open(SavedState.open(folder), dtype, param_dtype, precision, overrides, where)
         if verbose_params:
-            print(f"{format_count(sum(value.size for value in state.model.parameters.values()))} parameters")
+            logger.info("%s parameters", format_count(sum(value.size for value in state.model.parameters.values())))
         return state
 
     @classmethod

@@ -1,0 +1,191 @@
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from jax.sharding import PartitionSpec
+
+import easydel as ed
+from easydel.cli import main
+from easydel.cli.arguments import COMMANDS
+from tiny import SMOLLM, assert_close, load, token_ids, torch_logits, trained
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces.insert(2, "</s>")
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE)
+
+
+@pytest.fixture
+def easydel(llama, tokenizer, tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds `base`, `data.txt` and `run.yaml`, and gives its output or its error."""
+    monkeypatch.chdir(tmp_path)
+    tokenizer.save_pretrained(shutil.copytree(llama.folder, "base"))
+    Path("data.txt").write_text("".join(f"line {number}\n" for number in range(16)))
+    settings = "model: base\ntrain_dataset: data.txt\noutput_dir: run\nlearning_rate: 1e-2\nmax_steps: 4\n"
+    Path("run.yaml").write_text(f"{settings}per_device_train_batch_size: 1\nlora_rank: 2\nlora_pattern: [q_proj]\n")
+
+    def run(line, *more, status=0):
+        capsys.readouterr()
+        got, (out, err) = main([*line.split(), *more]), capsys.readouterr()
+        assert got == status, err
+        assert not status or (out == "" and err.startswith("easydel: error: ") and err.count("\n") == 1)
+        return err if status else out
+
+    return run
+
+
+def test_every_command_has_help(easydel):
+    for command in COMMANDS:
+        assert f"usage: easydel {command}" in easydel(f"{command} --help")
+
+
+def test_errors_are_one_line_and_write_nothing(easydel):
+    for line, status, problem in [
+        ("", 2, "Give a command"),
+        ("plan", 2, "required: MODEL"),
+        ("plan base --jsno", 2, "Did you mean '--json'"),
+        ("plan base --hardware v5x-8", 1, "not known hardware"),
+        ("plan base --block-size 64", 2, "for nf4 only"),
+        ("inspect base --mesh 2,4", 2, "not a mesh"),
+        ("inspect ./absent", 1, "no folder ./absent"),
+        ("inspect base --rule q_proj=model", 1, "'model'"),
+        ("generate base --prompt a --system b --no-chat", 2, "--no-chat"),
+        ("generate base --prompt a --mesh 1,3,1,1", 1, "3"),
+        ("quantize base --out base", 1, "already holds files"),
+        ("quantize base --out q --method nf3", 1, "'nf4', '8bit'"),
+        ("quantize base --out q --pattern nothing", 1, "nothing"),
+        ("finetune absent.yaml", 1, "no config file absent.yaml"),
+        ("finetune run.yaml --max_steps many", 2, "max_steps must be a whole number"),
+        ("finetune run.yaml --learning_rat 1", 1, "Did you mean '--learning_rate'"),
+        ("finetune run.yaml --train_dataset absent.txt", 1, "no file absent.txt"),
+        ("finetune run.yaml --lora_rank 0", 1, "lora_pattern is for LoRA"),
+        ("export base --out q --adapter", 1, "has no adapter"),
+        ("notebooks data.txt", 1, "is a file"),
+    ]:
+        assert problem in easydel(line, status=status)
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "data.txt", "run.yaml"]
+
+
+def test_plan_prints_the_planners_numbers(easydel):
+    line = "plan llama-3-8b --hardware v5e-4 --batch_size 4 --seq-len 256 --quantize nf4 --block-size 64 --lora-rank 4"
+    plan = ed.plan("llama-3-8b", "v5e-4", "lora", 4, 256, quantization_method="nf4", quantization_block_size=64)
+    table, printed = plan.replace(lora_rank=4).table, json.loads(easydel(f"{line} --json"))
+    assert printed["num_parameters"] == 8_030_261_248
+    rows = [(tuple(row["sharding_axis_dims"]), row["total_bytes"]) for row in printed["candidates"]]
+    assert rows == list(zip(table.sharding_axis_dims, table.total_bytes, strict=True))
+    assert easydel(line).splitlines()[4].split()[:2] == [",".join(map(str, rows[0][0])), "yes"]
+
+
+def test_inspect_shows_the_real_shards(easydel, llama):
+    printed = json.loads(easydel("inspect base --mesh tp=2,fsdp=4 --rule q_proj=-,tp+fsdp --dtype bf16 --json"))
+    rule = [("q_proj", PartitionSpec(None, ("tp", "fsdp")))]
+    model = load(llama.folder, sharding_axis_dims=(1, 4, 2, 1), partition_rules=rule, param_dtype="bf16")
+    shards = [value.addressable_shards[0].data for value in model.parameters.values()]
+    assert [tuple(row["shard_shape"]) for row in printed["tensors"]] == [shard.shape for shard in shards]
+    assert printed["bytes_per_device"] == sum(shard.nbytes for shard in shards)
+    rows = [" ".join(line.split()) for line in easydel("inspect base --mesh 1,4,2,1").splitlines()]
+    assert "model/layers/*/mlp/up_proj/kernel 64 × 160 fsdp,tp 16 × 80 5.0 KiB 2" in rows
+
+
+def test_generate_prints_what_transformers_would(easydel, llama, tokenizer, monkeypatch):
+    def expected(text):
+        ids = tokenizer(text, return_tensors="np")["input_ids"]
+        return tokenizer.decode(llama.generate(ids, max_new_tokens=8)[0, ids.shape[1] :], skip_special_tokens=True)
+
+    line = "generate base --max-new-tokens 8 --prompt"
+    assert easydel(line, "é a_b", "--system", "s") == expected("<system>s<user>é a_b>") + "\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("plain text to continue\n"))
+    assert easydel(f"{line} - --no-chat") == expected("plain text to continue") + "\n"
+    sampled = [easydel(f"{line} 0123456789 --temperature 5 --seed {seed}") for seed in (1, 2, 1)]
+    assert sampled[0] == sampled[2] != sampled[1]
+
+
+@pytest.mark.full
+def test_generate_with_a_real_model(easydel):
+    assert "Paris" in easydel(f"generate {SMOLLM} --max-new-tokens 12 --prompt", "What is the capital of France?")
+
+
+def test_quantize_keeps_the_head_the_dtype_and_the_tokenizer(easydel, llama):
+    easydel("quantize base --out q --method NF4 --block-size 32")
+    assert_close(load("q")(token_ids()).logits, llama.model.quantize("nf4", 32)(token_ids()).logits, 0)
+    assert Path("q/tokenizer.json").exists()
+    transformers.LlamaForSequenceClassification(llama.reference.config).bfloat16().save_pretrained("classifier")
+    easydel("quantize classifier --out q8")
+    config = json.loads(Path("q8/config.json").read_text())
+    assert (config["architectures"], config["dtype"]) == (["LlamaForSequenceClassification"], "bfloat16")
+
+
+def test_flags_override_the_file(easydel):
+    settings = json.loads(easydel("finetune run.yaml --dry-run --max-steps 9 --mesh fsdp=-1,tp=2 --optim SGD"))
+    names = ("max_steps", "learning_rate", "mesh", "optim", "lora_pattern")
+    assert [settings[name] for name in names] == [9, 0.01, [1, -1, 2, 1], "sgd", ["q_proj"]]
+    assert not Path("run").exists()
+
+
+def test_finetune_resumes_and_exports_for_peft_and_transformers(easydel, llama, caplog):
+    with caplog.at_level("DEBUG", "easydel"):
+        assert "Trained 4 steps" in easydel("finetune run.yaml --save_steps 2")
+    assert re.search(
+        r"(?s)Loaded base .*reading: .*step 4, .*loss .*Trained to step 4\. total: .*saving: ", caplog.text
+    )
+    assert "--resume_from_checkpoint" in easydel("finetune run.yaml", status=1)
+    first = Path("run/final/adapter_model.safetensors").read_bytes()
+    shutil.rmtree("run/checkpoint-4")
+    shutil.rmtree("run/final")
+    easydel("finetune run.yaml --resume_from_checkpoint")
+    easydel("export run --out adapter")
+    assert Path("adapter/adapter_model.safetensors").read_bytes() == first
+
+    easydel("export run/checkpoint-4 --out folded --fold")
+    ids, from_folder = token_ids(), transformers.AutoModelForCausalLM.from_pretrained
+    adapted = torch_logits(peft.PeftModel.from_pretrained(from_folder("base"), "adapter"), ids)
+    assert np.abs(adapted - llama.logits(ids)).max() > 0.01
+    assert_close(torch_logits(from_folder("folded"), ids), adapted)
+    assert Path("folded/tokenizer.json").exists()
+
+
+def test_an_adapter_generates_and_folds_without_a_run(easydel):
+    model = trained(load("base").apply_lora_to_layers(2))
+    model.save_adapter("adapter")
+    easydel("export adapter --out folded --fold --dtype bf16")
+    weight = transformers.AutoModelForCausalLM.from_pretrained("folded").model.layers[1].mlp.up_proj.weight
+    folded = model.unwrap_lora_to_layers().parameters["model", "layers", 1, "mlp", "up_proj", "kernel"]
+    assert torch.equal(weight, torch.tensor(np.asarray(folded).T).bfloat16())
+    line = "--prompt 0123456789 --max-new-tokens 8"
+    with_flag = easydel(f"generate base --adapter adapter {line}")
+    assert easydel(f"generate adapter {line}") == with_flag != easydel(f"generate base {line}")
+
+
+@pytest.mark.full
+def test_full_finetuning_gives_a_model_for_transformers(easydel, llama):
+    assert "The model is in" in easydel("finetune run.yaml --lora_rank 0 --lora_pattern null")
+    easydel("export run --out whole")
+    models = map(transformers.AutoModelForCausalLM.from_pretrained, ("run/final", "whole"))
+    final, exported = (torch_logits(model, token_ids()) for model in models)
+    assert_close(exported, final, 0)
+    assert np.abs(final - llama.logits(token_ids())).max() > 0.01
+
+
+def test_notebooks_never_replace_a_users_work_unasked(easydel):
+    lesson = Path(easydel("notebooks lessons").splitlines()[0])
+    original = lesson.read_bytes()
+    lesson.write_text("my work")
+    assert f"{lesson} differs, and is kept" in easydel("notebooks lessons")
+    assert lesson.read_text() == "my work"
+    easydel("notebooks lessons --overwrite")
+    assert lesson.read_bytes() == original

@@ -1,6 +1,5 @@
 """Will it fit, and on which mesh? A view of `easydel.plan`."""
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from easydel.utils.text import format_bytes, format_count
 from easydel_widgets import markup, mesh_drawing, mesh_script
 from easydel_widgets.base import Choices, View
 from easydel_widgets.markup import Html, tag
+from easydel_widgets.sharding_text import read_mesh, spell_mesh
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,7 +90,7 @@ class MeshExplorer(View):
         axes = ", ".join(first.axis_names)
         for control, label, empty in (("mesh", f"Mesh ({axes})", "the best"), ("compare", "Compare with", "nothing")):
             self.add(control, ipywidgets.Combobox(placeholder=empty, continuous_update=False), label, 160)
-        self.controls["mesh"].value = _spell(sharding_axis_dims or ())
+        self.controls["mesh"].value = spell_mesh(sharding_axis_dims or ())
         self.button("compile", "Compile", self._compile, 100)
         self.button("fix", "Make it fit", self._fix, 110)
         # Settings that have no control, such as a pattern.
@@ -133,9 +133,9 @@ class MeshExplorer(View):
         report = self._plan[1]
 
         for name in ("mesh", "compare"):
-            self.controls[name].options = [_spell(each.sharding_axis_dims) for each in report.candidates]
-        self._shown = [report.candidate(_read(self["mesh"])) if self["mesh"].strip() else report.best]
-        self._shown += [report.candidate(_read(self["compare"]))] if self["compare"].strip() else []
+            self.controls[name].options = [spell_mesh(each.sharding_axis_dims) for each in report.candidates]
+        self._shown = [report.candidate(read_mesh(self["mesh"])) if self["mesh"].strip() else report.best]
+        self._shown += [report.candidate(read_mesh(self["compare"]))] if self["compare"].strip() else []
         self.show("fix", when=bool(report.remedies))
         return report
 
@@ -199,7 +199,7 @@ class MeshExplorer(View):
     def adopt(self, choices: Choices) -> None:
         values: dict[str, Any] = {}
         if "sharding_axis_dims" in choices:
-            values["mesh"] = _spell(choices["sharding_axis_dims"])
+            values["mesh"] = spell_mesh(choices["sharding_axis_dims"])
         if "dtype" in choices:
             values["dtype"] = choices["dtype"]
         if "partition_rules" in choices:
@@ -216,14 +216,3 @@ class MeshExplorer(View):
             self._settings |= {"lora_pattern": lora.pop("lora_pattern", None), "lora_options": lora or None}
         self._stale = True
         self.set(**values)
-
-
-def _spell(dims: Sequence[int]) -> str:
-    return ", ".join(map(str, dims))
-
-
-def _read(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"[\s,x×]+", text.strip("()[], "))
-    if not all(re.fullmatch(r"-?\d+", size) for size in sizes):
-        raise ValueError(f"{text!r} is not a mesh. Give a size for each axis, such as 1, 4, 2, 1.")
-    return tuple(map(int, sizes))

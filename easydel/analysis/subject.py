@@ -17,7 +17,7 @@ from easydel.infra.factory import registered_modules
 from easydel.modules.auto.auto_modeling import AutoEasyDeLConfig
 from easydel.quantization.apply import with_formats
 from easydel.utils.enums import TaskType
-from easydel.utils.errors import CheckpointError
+from easydel.utils.errors import CheckpointError, UnsupportedError
 from easydel.utils.files import read_json
 from easydel.utils.text import did_you_mean
 
@@ -56,6 +56,11 @@ def _as_stored(model: Any, name: str | os.PathLike[str]) -> Any:
     if not settings:
         return model
     unpacker(settings, os.fspath(name))  # it refuses the formats that loading refuses
+    if settings.get("quant_method") != "easydel":
+        raise UnsupportedError(
+            f"{name} was quantized by bitsandbytes, whose config doesn't say how each tensor is stored. Load it with "
+            "from_pretrained and pass the model, or pass the name of the unquantized model."
+        )
     listed, formats = settings["tensors"], {}
     for path, entry in key_map(model).items():
         if found := locate(entry, listed, model.base_model_prefix):

@@ -43,6 +43,8 @@ def test_nf4_checkpoints_load_as_they_are(request, tmp_path, family, double):
     formats = formats_of(model)
     assert len(formats) == {"llama": 14, "gpt2": 8}[family]
     assert not model.load_report.skipped
+    with pytest.raises(ed.UnsupportedError, match="pass the model"):
+        ed.explain_sharding(tmp_path)
     for path, format in formats.items():
         assert format.block_size == (32 if "down_proj" in path else 64)  # its 160 inputs straddle blocks of 64
         layer = theirs.get_submodule(".".join(map(str, path[:-1])))

@@ -98,9 +98,9 @@ def test_calibration_reaches_the_experts(mixtral):
 
 @pytest.mark.full
 @pytest.mark.parametrize("case", [MIXTRAL, QWEN], ids=str)
-def test_an_attention_adapter_opens_in_peft(case, tmp_path):
+def test_adapters_on_attention_and_experts_open_in_peft(case, tmp_path):
     tiny, ids = build(case, tmp_path / "base"), token_ids()
-    adapted = trained(tiny.model.apply_lora_to_layers(2, "self_attn"), 0.1)
+    adapted = trained(tiny.model.apply_lora_to_layers(2), 0.1)
     adapted.save_adapter(tmp_path / "adapter")
     with torch.no_grad():
         theirs = peft.PeftModel.from_pretrained(tiny.reference, tmp_path / "adapter")(torch.tensor(ids)).logits

@@ -75,8 +75,9 @@ class Encoder(EasyDeLBaseModule):
             raise UnsupportedError("output_attentions is not supported: attention weights are never kept.")
         stack = Stack.of(self)
         done = stack.run(inputs, keep_block_inputs=output_hidden_states, dropout_key=dropout_key)
-        ends = _finish(stack.shell, done.hidden, inputs, dropout_key=subkey(dropout_key, len(self.blocks) + 1))
-        outputs = PooledOutput(*ends, hidden_states=(*done.block_inputs, done.hidden) if output_hidden_states else None)
+        key = subkey(dropout_key, len(self.blocks) + 1)
+        last, pooled = _finish(stack.shell, done.hidden, inputs, dropout_key=key)
+        outputs = PooledOutput(last, pooled, (*done.block_inputs, done.hidden) if output_hidden_states else None)
         return outputs if return_dict else outputs.to_tuple()
 
 
@@ -131,7 +132,7 @@ class TextEncoder(Encoder):
         **kwargs: Any,
     ) -> Any:
         """`kwargs`: `token_type_ids`, `position_ids`, `inputs_embeds` and `dropout_key`."""
-        flags = {"output_hidden_states": output_hidden_states, "return_dict": return_dict}
+        flags: dict[str, Any] = {"output_hidden_states": output_hidden_states, "return_dict": return_dict}
         return self.encode(input_ids=input_ids, attention_mask=attention_mask, **flags, **kwargs)
 
 

@@ -161,7 +161,8 @@ class VisionTower(Encoder):
 
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
         batch, config = super().prepare_inputs_for_call(**kwargs), self.config
-        images, advice = batch.get("pixel_values"), "Prepare images with this model's own processor."
+        images: Any = batch.get("pixel_values")
+        advice = "Prepare images with this model's own processor."
         if not hasattr(images, "shape") or not is_float(images.dtype):
             found = getattr(images, "dtype", type(images).__name__)
             raise TypeError(f"pixel_values must be an array of real numbers, not {found}. {advice}")
@@ -175,5 +176,5 @@ class VisionTower(Encoder):
     def __call__(
         self, pixel_values: Any, *, output_hidden_states: bool = False, return_dict: bool = True, **kwargs: Any
     ) -> Any:
-        flags = {"output_hidden_states": output_hidden_states, "return_dict": return_dict}
+        flags: dict[str, Any] = {"output_hidden_states": output_hidden_states, "return_dict": return_dict}
         return self.encode(pixel_values=pixel_values, **flags, **kwargs)

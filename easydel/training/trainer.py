@@ -251,7 +251,7 @@ class Trainer:
         order = {"packing": args.packing, "shuffle": args.shuffle, "seed": seed, "drop_last": args.dataloader_drop_last}
         batches, length = make("train_dataset", rows, **order)
         # All that decides which rows a step sees. A checkpoint records it, since resuming needs the same.
-        self._data = {"rows_per_step": rows, "max_length": length, **order}
+        self._data: dict[str, Any] = {"rows_per_step": rows, "max_length": length, **order}
         self._data["train_dataset"] = batches.examples.fingerprint
         return batches
 

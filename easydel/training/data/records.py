@@ -76,7 +76,8 @@ class RecordBatches(Batches):
             column = batch[name] = np.full((self.batch_size, *shape), records.fill.get(name, 0), largest.dtype)
             for slot, number in enumerate(np.resize(chosen, self.batch_size)):
                 if (array := records.rows[number].get(name)) is not None:
-                    column[(slot, *map(slice, array.shape))] = array
+                    corner: Any = (slot, *map(slice, array.shape))
+                    column[corner] = array
         if "labels" not in records.text + records.ragged:
             return batch | {"example_mask": np.arange(self.batch_size) < len(chosen)}
         batch["labels"][len(chosen) :] = IGNORE

@@ -186,7 +186,7 @@ def test_real_whisper_transcribes_speech():
     long = processor(
         [speak(STORY), clips[0]], truncation=False, padding="longest", return_attention_mask=True, **settings
     )
-    outputs = assert_same_segments(model, reference, **long, language="en")
+    outputs = assert_same_segments(model, reference, **long, language="en", return_timestamps=True)
     assert outputs.segments[0][-1]["end"] > 30
     text = processor.decode(outputs.sequences[0], skip_special_tokens=True)
     print(text)

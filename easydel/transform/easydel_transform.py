@@ -92,7 +92,7 @@ def huggingface_to_easydel(
     flat = {}
     for key in tqdm(paths, desc="Converting weights", leave=False, disable=not verbose):
         path, reshape = renamed[key]
-        value = np.array(reshape(dtypes.to_numpy(state_dict[key])), order="C")  # a copy: JAX may adopt the memory
+        value: Any = np.array(reshape(dtypes.to_numpy(state_dict[key])), order="C")  # a copy: JAX may adopt it
         if key in to_quantize:
             value = quantize_weight(path, place(value, where), Format(EasyDeLQuantizationMethods.A8BIT))
         else:
@@ -136,8 +136,8 @@ def _selected(state_dict: Mapping[str, Any], paths: Mapping[str, TreePath], patt
         raise ValueError(f"params_pattern_selection={pattern!r} finds no kernel or table among {known}.")
     for table in (key for key in matrices if paths[key][-1] == "embedding"):
         for head in (key for key in matrices if paths[key][-1] == "kernel"):
-            pair = state_dict[table], state_dict[head]
-            if pair[0].shape == pair[1].shape and np.array_equal(*map(dtypes.to_numpy, pair)):
+            one, other = state_dict[table], state_dict[head]
+            if one.shape == other.shape and np.array_equal(dtypes.to_numpy(one), dtypes.to_numpy(other)):
                 selected = selected | {head} if table in selected else selected - {head}
     return selected
 

@@ -3,12 +3,14 @@
 `jax.jit` bakes these into its program and never looks at them again. Comparing snapshots shows when one has changed.
 """
 
+import dis
 import enum
 import functools
 import gc
 import hashlib
 import io
 import logging
+import os
 import sys
 import sysconfig
 import types
@@ -19,11 +21,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from easydel.utils.frozen import Untracked
+
 _MOST_VALUES = 200_000
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, np.generic, np.dtype)
-_OPAQUE = (enum.Enum, types.CodeType, types.FrameType, logging.Logger, io.IOBase)
+_OPAQUE = (Untracked, enum.Enum, types.CodeType, types.FrameType, logging.Logger, io.IOBase)
 _JAX_VALUES = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.PartitionSpec, jax.Device)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_THIS_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class _Same:
@@ -40,7 +45,7 @@ class _Same:
 
 
 def snapshot(root: Any) -> tuple[Any, ...] | None:
-    """A hashable record of all that `root` leads to; None if that includes a tracer, or is too much to record."""
+    """A hashable record of all that `root` leads to; None if that includes a tracer."""
     record: list[Any] = []
     seen: dict[int, tuple[int, Any]] = {}  # it holds each value, since some are made only for this walk
     pending: list[Any] = [root]
@@ -48,8 +53,10 @@ def snapshot(root: Any) -> tuple[Any, ...] | None:
     modules: list[tuple[types.ModuleType, set[str]]] = []
     while pending:
         value = pending.pop()
-        if isinstance(value, jax.core.Tracer) or len(record) + len(pending) > _MOST_VALUES:
+        if isinstance(value, jax.core.Tracer):
             return None
+        if len(record) + len(pending) > _MOST_VALUES:
+            return (object(),)  # too much to compare, so it equals no other snapshot
         if type(value) is str:
             record.append(value)
         elif isinstance(value, _PLAIN):
@@ -85,7 +92,7 @@ def _open(value: Any, names: dict[str, None]) -> tuple[Any, list[Any]]:
             return _Same(value.__code__), inside
         own = _names_in(value.__code__)
         names |= dict.fromkeys(own)
-        return _Same(value.__code__), [*inside, *(value.__globals__.get(name) for name in own)]
+        return _Same(value.__code__), [*inside, *(value.__globals__.get(name) for name in own if own[name])]
     if isinstance(value, type):
         attributes = {name: item for name, item in vars(value).items() if not _is_bookkeeping(name, item)}
         return _Same(value), [attributes, *value.__bases__] if _is_users(value) else []
@@ -122,9 +129,12 @@ def _attributes(module: types.ModuleType, done: set[str], names: Iterable[str]) 
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names_in(const))
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+def _names_in(code: types.CodeType) -> dict[str, bool]:
+    """Each name in the code and the functions within it, and whether it is read as a global."""
+    loaded = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    inner = [_names_in(const) for const in code.co_consts if isinstance(const, types.CodeType)]
+    loaded |= {name for names in inner for name in names if names[name]}
+    return {name: name in loaded for names in (code.co_names, *inner) for name in names}
 
 
 def _is_users(cls: type) -> bool:
@@ -134,5 +144,5 @@ def _is_users(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_installed(file: str) -> bool:
-    ours = __file__.removesuffix("captured.py")[: -len("utils/")]
-    return file.startswith((_STANDARD_LIBRARY, ours, "<frozen")) or "site-packages" in file or "dist-packages" in file
+    in_packages = "site-packages" in file or "dist-packages" in file
+    return in_packages or file.startswith((_STANDARD_LIBRARY, _THIS_LIBRARY, "<frozen"))

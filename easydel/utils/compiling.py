@@ -19,6 +19,7 @@ from easydel.utils.captured import snapshot
 from easydel.utils.errors import UnsupportedError, warn
 from easydel.utils.executables import calls_python, environment, read_executable, write_executable
 from easydel.utils.files import StrPath
+from easydel.utils.frozen import Untracked
 from easydel.utils.logs import logger
 from easydel.utils.text import did_you_mean
 
@@ -77,12 +78,11 @@ def cache_compiles(
 def _cached(fn: Any, argnums: Any, argnames: Any, tag: str | None) -> Callable[..., Any]:
     static = _static_slots(fn, argnums, argnames)
     name = re.sub(r"[^\w.-]", "_", tag or getattr(fn, "__name__", "function"))[:64]
-    programs: dict[Any, Any] = {}
-    captured: Any = None
+    # Hidden from snapshots, which reach this when one cached function calls another, or itself.
+    memory: Untracked[Any] = Untracked((None, {}))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal captured
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         fixed = {slot: value for slot, value in given.items() if slot in static}
         arrays = [value for slot, value in given.items() if slot not in static]
@@ -94,18 +94,19 @@ def _cached(fn: Any, argnums: Any, argnames: Any, tag: str | None) -> Callable[.
             return fn(*(values[index] for index in range(len(args))), **{key: values[key] for key in kwargs})
 
         bound.__name__ = name
-        if jax.config.jax_disable_jit or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if jax.config.values["jax_disable_jit"] or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return bound(*arrays)  # the outer transformation compiles
         if now is None or fixed_now is None:
             with _trace_number(next(_numbers)):
                 return jax.jit(bound)(*arrays)
+        captured, programs = memory.value
         if now != captured:
             programs.clear()
         key = (tuple(given), fixed_now, structure, tuple(map(_signature, leaves)), _settings())
         if (program := programs.pop(key, None)) is None:
             with _trace_number(next(_numbers)):
                 program = _compile(jax.jit(bound).lower(*arrays), name)
-            captured = snapshot(fn)  # what the function itself did while it was traced is no reason to trace again
+            memory.value = snapshot(fn), programs  # what it changed itself while traced is no reason to trace again
         programs[key] = program
         for old in list(programs)[:-_MOST_PROGRAMS]:
             del programs[old]
@@ -156,13 +157,19 @@ def _ambient_mesh() -> Any:
 def _compile(lowered: Any, name: str) -> Any:
     """Through the disk, where an entry is named by the whole lowered program, constants included."""
     program, devices = lowered.as_text(), getattr(lowered._lowering, "_device_list", None)
-    if not devices or calls_python(program) or jax.process_count() > 1:
+    hoisted = "jax.const" in program  # from jax 0.12, a captured array is a hidden argument, and not in the text
+    if not devices or hoisted or calls_python(program) or jax.process_count() > 1:
         return lowered.compile()
     flags = [os.environ.get(variable) for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     # Unused arguments and weak types leave no mark on the program's text, yet change how it is called.
     used = sorted(lowered._lowering.compile_args["kept_var_idx"])
     weak = [getattr(leaf, "weak_type", None) for leaf in jax.tree.leaves(lowered.out_info)]
-    calling = (used, weak, jax.tree.leaves(lowered.in_avals), lowered._lowering.compile_args.get("committed"))
+    calling = (
+        used,
+        weak,
+        lowered._lowering.compile_args["global_in_avals"],
+        lowered._lowering.compile_args.get("committed"),
+    )
     options = {key: value for key, value in jax.config.values.items() if re.search("optimiz|effort|memory_fit", key)}
     key = hashlib.sha256(repr((program, calling, environment(devices), flags, options)).encode()).hexdigest()
     file = cache_folder() / "functions" / f"{name}-{key}"

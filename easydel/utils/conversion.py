@@ -35,7 +35,7 @@ def required_fields(cls: Any) -> list[str]:
     fields = dataclasses.fields(cls)
     return [
         field.name for field in fields if field.init and field.default is field.default_factory is dataclasses.MISSING
-    ]  # type: ignore[comparison-overlap]
+    ]
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -138,7 +138,7 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
             return value
     else:  # a type of the program's own, which may know how to read text
         with contextlib.suppress(ValueError, TypeError, ArithmeticError):
-            return origin(str(value)) if isinstance(value, str) else value
+            return kind(str(value)) if isinstance(value, str) else value
     raise ValueError(f"{name} must be {_describe(kind)}, not {value!r}.")
 
 

@@ -49,6 +49,8 @@ def write_executable(file: Path, compiled: Any, key: str | None = None) -> None:
     try:
         if calls_python(compiled.as_text()):
             raise ValueError("it calls back into Python, as jax.debug.print and pure_callback do")
+        if key is not None and compiled._params.const_args:
+            raise ValueError("it holds arrays whose values the key doesn't cover")
         program, *trees = serialize_executable.serialize(compiled)
         body = pickle.dumps((program, trees if key is None else None))
     except (ValueError, TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:

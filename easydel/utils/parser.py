@@ -90,7 +90,8 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         files: list[StrPath] = [args_filename] if args_filename else []
         if look_for_args_file and not files and sys.argv and Path(sys.argv[0]).name:
-            files = list(filter(Path.is_file, [Path(sys.argv[0]).with_suffix(".args")]))
+            beside_script = Path(sys.argv[0]).with_suffix(".args")
+            files = [beside_script] if beside_script.is_file() else []
         if args_file_flag:
             finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
             finder.add_argument(args_file_flag, dest="files", action="append", default=[])

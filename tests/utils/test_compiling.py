@@ -119,6 +119,28 @@ def test_a_function_is_traced_once_for_each_shape_and_placement(llama):
                 assert double(X).devices() == {device}
 
 
+def test_a_function_that_calls_itself_is_traced_once():
+    traces = []
+
+    @cache_compiles(static_argnames="n")
+    def repeated(x, n):
+        traces.append(n)
+        return 2 * repeated(x, n - 1) if n else x
+
+    for _ in range(3):
+        same(repeated(X, 2), 4 * X)
+    assert traces == [2, 1, 0]
+
+
+def test_a_closure_too_large_to_compare_is_traced_again_but_not_compiled_again(compiles):
+    many = [2.0] * 300_000
+    fn = cjit(lambda x: x * many[7])
+    for value in (2.0, 3.0, 3.0):
+        many[7] = value
+        same(fn(X), value * X)
+    assert len(compiles) == 2
+
+
 def test_inside_other_transformations_and_with_callbacks(cache):
     same(jax.grad(lambda x: cjit(power, 1)(x, 2).sum())(X), 2 * X)
     same(jax.jit(lambda y: cjit(lambda x: x * y)(X))(3.0), 3 * X)

@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that the parity tests are checked against.
 TORCH ?= torch==2.13.0
+# A file's tests share compiled programs, so each file stays with one worker.
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
 .PHONY: demo lab test test-quick test-full lint format stacks bench clean
 
@@ -26,13 +29,13 @@ lab: $(VENV)/.lab
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=notebooks $(LAB_FLAGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -m 'not full and not slow' $(TESTS)
+	$(PYTEST) -m 'not full and not slow' $(TESTS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m 'not full' $(TESTS)
+	$(PYTEST) -m 'not full' $(TESTS)
 
 test-full: $(VENV)/.dev
-	$(BIN)/pytest $(TESTS)
+	$(PYTEST) $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -124,7 +124,7 @@ def _advance(block: Packed, flow: _Flow, keep: str) -> _Flow:
 
 def _round(paths: Sequence[TreePath], gram: jax.Array, values: Mapping[TreePath, Any], formats: Formats) -> Rounded:
     """Round the kernels that read one input. The work is a long chain of small steps, so it stays on one device."""
-    where = tree.sharding_of(values[paths[0]])
+    where: Any = tree.sharding_of(values[paths[0]])
     device = as_sharding(host_device() if where is None else min(where.addressable_devices, key=lambda d: d.id))
     feedback = feedback_of(place(gram, device))
     if not jnp.isfinite(feedback.shares).all():

@@ -104,11 +104,12 @@ class Anatomy:
                 kinds[path], paths = alike.setdefault((self._kind(path, node), kernel), (len(alike), []))
                 paths.append(path)
 
+        tied_heads = {table for duplicate, table in model.tied_weights.items() if duplicate[-1] == "kernel"}
         self.tensors: list[Tensor] = []
         for (_, kernel), (_, (path, *others)) in alike.items():
             in_block = any(path[:end] in blocks for end in range(len(path)))
             count = (1 + len(others)) * (repeats if in_block else 1)
-            tied, share = path in model.tied_weights.values(), self._active_share(path, nodes)
+            tied, share = path in tied_heads, self._active_share(path, nodes)
             leader = None if kernel is None else self.tensors[kernel]
             self.tensors.append(Tensor(path, nodes[path], count, in_block, tied, share, leader))
         self._placed: dict[Any, list[Placed]] = {}

@@ -101,7 +101,8 @@ def _advance_beams(
 
     def highest(totals: jax.Array) -> Beams:
         values, flat = jax.lax.top_k(totals.reshape(B, -1), N)
-        return Beams(*map(whole, jnp.divmod(flat, totals.shape[-1])), whole(values))
+        parents, tokens = jnp.divmod(flat, totals.shape[-1])
+        return Beams(whole(parents), whole(tokens), whole(values))
 
     best, going_on = highest(totals), highest(jnp.where(sampler.stops, totals + _SPARE, totals))
     parents = (going_on.parents + N * jnp.arange(B)[:, None]).ravel()

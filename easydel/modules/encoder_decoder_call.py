@@ -47,7 +47,7 @@ def check_encoded(batch: dict[str, Any], config: Any) -> None:
 
 
 def size_of(batch: dict[str, Any], prefix: str = "") -> tuple[int, int]:
-    return batch.get(f"{prefix}input_ids", batch.get(f"{prefix}inputs_embeds")).shape[:2]
+    return batch[f"{prefix}input_ids" if f"{prefix}input_ids" in batch else f"{prefix}inputs_embeds"].shape[:2]
 
 
 def known_length(cache: Cache | None) -> int:

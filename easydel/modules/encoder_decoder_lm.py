@@ -51,7 +51,7 @@ class Seq2SeqLM(EncoderDecoder):
     @property
     def tied_weights(self) -> Mapping[TreePath, TreePath]:
         table = (*self.trunk_path, *self.token_table, "embedding")
-        head = {} if getattr(self, self.head_name) else {(self.head_name, "kernel"): table}
+        head: dict[TreePath, TreePath] = {} if getattr(self, self.head_name) else {(self.head_name, "kernel"): table}
         return {**super().tied_weights, **head}
 
     @property
@@ -100,7 +100,7 @@ class Seq2SeqLM(EncoderDecoder):
         outputs = Seq2SeqLMOutput(loss, logits, **decoded.states())
         return outputs if return_dict else outputs.to_tuple()
 
-    def compute_loss(  # type: ignore[override]
+    def compute_loss(
         self, *, labels: Any = None, loss_config: LossConfig | None = None, loss_kwargs: Any = None, **batch: Any
     ) -> tuple[Any, LossMetrics]:
         batch = self._teacher_forced(batch, labels, loss_config)

@@ -172,7 +172,7 @@ def _follow(
             return segments
         # Repeating rows up to a power of two keeps the batch to a few sizes, since each compiles again.
         rows = np.resize(unfinished, min(len(lengths), bucket(len(unfinished), smallest=1)))
-        memory, key = listener.hear(rows, seek), jax.random.split(key)[0] if options.do_sample else key
+        memory, key = listener.hear(rows, seek), np.asarray(jax.random.split(key)[0]) if options.do_sample else key
 
 
 def _until_stop(tokens: np.ndarray, options: Options) -> np.ndarray:

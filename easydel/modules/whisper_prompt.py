@@ -28,7 +28,8 @@ _NOT_BUILT = (
 
 def split_settings(model: Any, given: Any, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any, dict[str, Any]]:
     """Whisper's own settings, then what is left of the generation config and the keywords for any model."""
-    own, settings = {*_KEYWORDS, *_FROM_THE_FILE, *_NOT_BUILT}, {}
+    own = {*_KEYWORDS, *_FROM_THE_FILE, *_NOT_BUILT}
+    settings: dict[str, Any] = {}
     document = given.to_dict() if hasattr(given, "to_dict") else given or {}
     for layer in (model.config.extras, model.generation_config, document, keywords):
         settings |= {name: value for name, value in layer.items() if name in own and value is not None}
@@ -78,7 +79,7 @@ def opening(settings: Mapping[str, Any], start: int, rows: int, detect: Callable
             raise ValueError(f"task must be {' or '.join(map(repr, tasks))}, not {task!r}.")
         columns.append(tasks[task])
 
-    plain = settings.get("no_timestamps_token_id")
+    plain: Any = settings.get("no_timestamps_token_id")
     columns = [
         column for column in (start, first, *columns) if column is not None and not np.array_equal(column, plain)
     ]

@@ -47,11 +47,10 @@ def test_a_peft_adapter_matches_and_goes_back(request, tmp_path, family, options
     theirs = peft_model(tiny, **options)
     theirs.save_pretrained(tmp_path / "theirs")
     model, expected = tiny.model.load_adapter(tmp_path / "theirs"), torch_logits(theirs, IDS)
-    tolerance = 1e-4 * max(1, np.abs(expected).max() / 10)
-    assert_close(model(IDS).logits, expected, tolerance)
+    assert_close(model(IDS).logits, expected)
     assert sum(leaf.size for leaf in jax.tree.leaves(model.graphstate)) == theirs.get_nb_trainable_parameters()[0]
     model.save_adapter(tmp_path / "ours")
-    assert_close(in_peft(tiny, tmp_path / "ours"), expected, tolerance)
+    assert_close(in_peft(tiny, tmp_path / "ours"), expected)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ find_python() {
 [ -x "$venv/bin/python" ] || "$(find_python "$1")" -m venv "$venv"
 pip=("$venv/bin/python" -m pip install --quiet)
 # Installed together with the host's pins, so this fails if the wheel would have to change one of them.
-"${pip[@]}" --upgrade --requirement "$stack" "$wheel" pytest hypothesis nbconvert ipykernel
+"${pip[@]}" --upgrade --requirement "$stack" "$wheel" pytest pytest-xdist hypothesis nbconvert ipykernel
 "${pip[@]}" --force-reinstall --no-deps "$wheel"
 
 outside=$(mktemp -d)
@@ -27,4 +27,4 @@ cd "$outside"
 "$venv/bin/python" -c 'import easydel, flax, jax; print("jax", jax.__version__, "flax", flax.__version__, easydel.__file__)'
 # The views depend on ipywidgets and not on JAX, and only Colab has an older ipywidgets.
 [ "$1" = colab ] && suites=(tests/smoke tests/widgets) || suites=(tests/smoke)
-"$venv/bin/python" -m pytest -q -m 'not full' "${suites[@]}"
+"$venv/bin/python" -m pytest -q -n 2 --dist loadfile --durations=5 -m 'not full' "${suites[@]}"

@@ -26,7 +26,8 @@ demo: $(VENV)/.lab
 	$(BIN)/python scripts/run_notebook.py notebooks/01_quickstart.ipynb --out build/demo
 
 lab: $(VENV)/.lab
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=notebooks $(LAB_FLAGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=notebooks \
+		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS)
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m 'not full and not slow' $(TESTS)

@@ -68,7 +68,8 @@ class Job:
                 raise ValueError(f"{name}={asked[name]!r} plays no part in the workload '{workload}'. Leave it out.")
 
         config, trains = model.config, workload != Workload.INFERENCE
-        seq_len = given.get("seq_len", min(1024, getattr(config, "max_position_embeddings", 1024)))
+        longest = config.learned_positions or getattr(config, "max_position_embeddings", 1024)
+        seq_len = given.get("seq_len", min(1024, longest))
         fast = "bfloat16" if trains and hardware.dtype == "float16" else hardware.dtype  # nothing scales the loss
         dtype = given.get("dtype", model.dtype.name if loaded else fast)
         stored = model.param_dtype.name if loaded and "dtype" not in given else dtype

@@ -180,6 +180,8 @@ def test_a_saved_state_opens_whole(subject, tmp_path):
 def test_a_trainer_step_lowers_the_loss(subject, tmp_path):
     model = on_mesh(subject.model, (1, 2, 4, 1)).apply_lora_to_layers(2)
     rows = [{name: value[row] for name, value in subject.case.batch.items()} for row in range(2)]
+    if len(images := subject.case.batch.get("pixel_values", ())) == 3:  # listed flat: the second row has two
+        rows = [row | {"pixel_values": own} for row, own in zip(rows, (images[:1], images[1:]), strict=True)]
     args = ed.TrainingArguments(
         tmp_path, max_steps=1, learning_rate=1e-3, per_device_train_batch_size=1, save_strategy="no", disable_tqdm=True
     )

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from easydel.checkpoints import state_arrays
+from easydel.sharding.devices import wait_for_hosts
 from easydel.utils.errors import CheckpointError
 from easydel.utils.files import StrPath, atomic_files, finish_save, read_json, write_json
 
@@ -49,11 +50,6 @@ def write_state(
                 write_json(staging / name, content)
         for name, group in groups.items():
             state_arrays.write_arrays(staging / ARRAYS / name, group, float_dtype)
-
-
-def wait_for_hosts(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
 
 
 @contextlib.contextmanager

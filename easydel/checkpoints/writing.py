@@ -12,11 +12,11 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors.numpy
-from jax.experimental import multihost_utils
 
 from easydel.checkpoints.peft_format import ADAPTER_CONFIG, ADAPTER_PICKLE, ADAPTER_WEIGHTS
 from easydel.checkpoints.source import Source
 from easydel.checkpoints.weight_files import EASYDEL, INDEX, SAFETENSORS, TORCH
+from easydel.sharding.devices import wait_for_hosts
 from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import StrPath, atomic_files, read_json, write_json
@@ -124,24 +124,19 @@ def save_folder(
                 shutil.copyfile(path, staging / name)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(staging)
-    _wait_for_first_host()
+    wait_for_hosts("save")
 
 
 def save_adapter_folder(directory: StrPath, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
     if jax.process_index() == 0:
         with atomic_files(directory, replaces=re.escape(ADAPTER_PICKLE)) as staging:
             _write_adapter(staging, config, tensors)
-    _wait_for_first_host()
+    wait_for_hosts("save")
 
 
 def _write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
     write_json(folder / ADAPTER_CONFIG, config)
     _write_safetensors(tensors, folder / ADAPTER_WEIGHTS)
-
-
-def _wait_for_first_host() -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("save")
 
 
 def _has_tokenizer(folder: Path, config: Mapping[str, Any]) -> bool:

@@ -18,11 +18,11 @@ from easydel.checkpoints.state_folder import (
     SavedState,
     base_folder,
     holds_state,
-    wait_for_hosts,
     write_state,
 )
 from easydel.infra import state_io
 from easydel.infra.base_state import EasyDeLState
+from easydel.sharding.devices import wait_for_hosts
 from easydel.training.arguments import TrainingArguments
 from easydel.training.callbacks import TrainerState
 from easydel.utils.errors import CheckpointError

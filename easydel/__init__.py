@@ -117,7 +117,9 @@ if TYPE_CHECKING:
     from easydel.quantization.quantizer import EasyQuantizer
     from easydel.sharding.axes import PartitionAxis
     from easydel.sharding.devices import simulate_devices
+    from easydel.sharding.hosts import join_hosts
     from easydel.sharding.mesh import create_mesh
+    from easydel.sharding.placement import to_host
     from easydel.training.arguments import TrainingArguments
     from easydel.training.callbacks import TrainerCallback
     from easydel.training.trainer import Trainer
@@ -130,7 +132,7 @@ if TYPE_CHECKING:
         EasyDeLQuantizationMethods,
         TaskType,
     )
-    from easydel.utils.errors import CheckpointError, EasyDeLWarning, UnsupportedError
+    from easydel.utils.errors import CheckpointError, EasyDeLWarning, HostError, UnsupportedError
     from easydel.utils.logs import LazyLogger, get_logger
     from easydel.utils.parser import DataClassArgumentParser
     from easydel.utils.rng import GenerateRNG, JaxRNG

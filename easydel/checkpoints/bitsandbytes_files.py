@@ -14,6 +14,7 @@ import numpy as np
 from easydel.checkpoints.stored import Stored
 from easydel.formats.quantized import NF4_LEVELS, Format, QuantizedArray, pack
 from easydel.sharding.devices import host_device
+from easydel.sharding.parts import Whole
 from easydel.utils.enums import EasyDeLQuantizationMethods as Method
 from easydel.utils.errors import CheckpointError, UnsupportedError
 
@@ -64,7 +65,8 @@ def _unpack(origin: str, tensors: Tensors) -> Tensors:
 
 
 def _transposed(weight: Stored) -> Stored:
-    return dataclasses.replace(weight, shape=weight.shape[::-1], read=lambda: weight.read().T)
+    unread = weight.unread and weight.unread.T
+    return dataclasses.replace(weight, shape=weight.shape[::-1], read=lambda: weight.read().T, unread=unread)
 
 
 def _nf4(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:
@@ -85,16 +87,28 @@ def _nf4(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:
         table, outer = take(f"{key}.nested_quant_map", 256), take(f"{key}.nested_absmax", -(-blocks // nested[0]))
         absmax = functools.partial(_nested_scales, absmax, table, outer, *nested)
 
+    def scales() -> np.ndarray:
+        return absmax()[np.arange(0, size, format.block_size) // block].reshape(outputs, -1)
+
     def read() -> QuantizedArray:
         pairs = np.ascontiguousarray(packed.read()).ravel().view(np.uint8)  # quant_storage may be any dtype
         if len(pairs) != -(-size // 2):
             raise CheckpointError(f"{key} in {origin} has {len(pairs)} bytes, which aren't {outputs} × {inputs} codes.")
         codes = np.stack([pairs >> 4, pairs & 15], axis=1).ravel()[:size].reshape(outputs, inputs)
-        scales = absmax()[np.arange(0, size, format.block_size) // block].reshape(outputs, -1)
         with jax.default_device(host_device()):
-            return jax.tree.map(np.asarray, pack(codes, scales, format, 1))
+            return jax.tree.map(np.asarray, pack(codes, scales(), format, 1))
 
-    return Stored((outputs, inputs), read, format)
+    ours, unread = math.gcd(block, inputs), None
+    if packed.unread and ours % 2 == 0 and 2 * packed.unread.nbytes == size:  # each block has bytes of its own
+        codes = packed.unread.viewed((outputs, inputs // 2), np.uint8).then(functools.partial(_repack, ours))
+        unread = QuantizedArray(codes, Whole((outputs, inputs // ours), scales), format, (outputs, inputs), 1)
+    return Stored((outputs, inputs), read, format, unread)
+
+
+def _repack(block: int, pairs: np.ndarray) -> np.ndarray:
+    """Their byte holds two neighbours, and ours one code from each half of the block."""
+    halves = np.stack([pairs >> 4, pairs & 15], axis=-1).reshape(len(pairs), -1, 2, block // 2)
+    return (halves[:, :, 0] << 4 | halves[:, :, 1]).reshape(pairs.shape)
 
 
 def _nested_scales(codes: Callable[[], Any], table: Stored, outer: Stored, block: int, offset: float) -> np.ndarray:
@@ -111,10 +125,14 @@ def _int8(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:
             f"{key} in {origin} is in one of bitsandbytes' old tiled int8 layouts. Save it again with a newer one."
         )
 
+    def scales() -> np.ndarray:
+        return largest.read().astype(np.float32)[:, None] / 127
+
     def read() -> QuantizedArray:
         values = codes.read()
         if values.dtype != np.int8:
             raise CheckpointError(f"{key} in {origin} holds {values.dtype}, where its scales call for int8.")
-        return QuantizedArray(values, largest.read().astype(np.float32)[:, None] / 127, format, codes.shape, 1)
+        return QuantizedArray(values, scales(), format, codes.shape, 1)
 
-    return Stored(codes.shape, read, format)
+    unread = QuantizedArray(codes.unread, Whole((codes.shape[0], 1), scales), format, codes.shape, 1)
+    return Stored(codes.shape, read, format, unread if codes.unread and codes.unread.dtype == np.int8 else None)

@@ -4,6 +4,7 @@ Ours are listed in the config's `quantization_config`. A weight's codes are stor
 of bytes: a reader that doesn't know the format then stops at the shape, where it would fill a missing key at random.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -69,6 +70,11 @@ def _unpack_ours(listed: Mapping[str, Any], origin: str, tensors: Tensors) -> Te
                 f"{key} in {origin} lacks the codes and scales of a {format} weight of shape {shape}."
             )
         tensors[key] = Stored(shape, functools.partial(_read_ours, parts, codes, scales), format)
+        if codes.unread and scales.unread and codes.unread.dtype.itemsize == 1:
+            unread = QuantizedArray(
+                codes.unread.viewed(parts.codes.shape, parts.codes.dtype), scales.unread, format, shape, parts.axis
+            )
+            tensors[key] = dataclasses.replace(tensors[key], unread=unread)
     return tensors
 
 

@@ -1,16 +1,20 @@
 """Matching a checkpoint's tensors to a model's weights, then streaming them in."""
 
 import dataclasses
+import itertools
 import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from easydel.checkpoints.file_array import FileArray
 from easydel.checkpoints.key_map import Checkpointed, Entry, key_map, locate, native_key_map, respell, tied_entry
 from easydel.checkpoints.weight_files import Weights
 from easydel.formats.quantized import Format, QuantizedArray
+from easydel.sharding import hosts
 from easydel.utils import tree
 from easydel.utils.dtypes import is_float
 from easydel.utils.errors import CheckpointError, warn
@@ -45,13 +49,20 @@ class Reader:
     """One checkpoint read into one model. Names and shapes are all checked before the first tensor is read.
 
     A module of `new_head` starts random if the file lacks all of it, or with `resize_head` has it in another size.
+    `together` says that every host is reading it, so that they may share the checks.
     """
 
     def __init__(
-        self, model: Any, weights: Weights, origin: str, new_head: Sequence[str] = (), resize_head: bool = False
+        self,
+        model: Any,
+        weights: Weights,
+        origin: str,
+        new_head: Sequence[str] = (),
+        resize_head: bool = False,
+        together: bool = False,
     ) -> None:
         self._model: Checkpointed = model
-        self._tensors, self._origin = weights.tensors, origin
+        self._tensors, self._origin, self._together = weights.tensors, origin, together
         self._targets, self._std = tree.values(model), model.config.initializer_range
         self._keys = {respell(key, model.key_spellings): key for key in self._tensors}
         usual = native_key_map(model) if weights.native else key_map(model)
@@ -98,6 +109,16 @@ class Reader:
             raise CheckpointError(f"{key} in {self._origin} holds {value.dtype}, where real numbers are needed.")
         return cast(value, self._model.param_dtype, key)
 
+    def unread(self, path: TreePath) -> Any:
+        """The same for `place`, which then reads only this host's shards, where the file's format allows that."""
+        entry = self.entries.get(path)
+        array = entry and self._tensors[entry.key].unread
+        if entry and isinstance(array, QuantizedArray):
+            return entry.from_file(array)
+        if entry and array and is_float(array.dtype):
+            return entry.from_file(array.then(lambda part: cast(part, self._model.param_dtype, entry.key)))
+        return self.read(path)
+
     def _locate(self, entry: Entry) -> Entry | None:
         entry = entry._replace(key=respell(entry.key, self._model.key_spellings))
         found = locate(entry, self._keys, self._model.base_model_prefix)
@@ -132,7 +153,7 @@ class Reader:
             entry = self._locate(tied_entry(duplicate, native))
             if entry is None:
                 continue
-            if stored in self.entries and not np.array_equal(self._read(entry), self._read(self.entries[stored])):
+            if stored in self.entries and not self._equal(entry, self.entries[stored]):
                 raise TiedWeightsDiffer(
                     f"The config ties {entry.key} to {self.entries[stored].key}, but their values in {self._origin} "
                     "differ. The config should say tie_word_embeddings=False."
@@ -140,6 +161,17 @@ class Reader:
             self.entries.setdefault(stored, entry)
             repeats.add(entry.key)
         return repeats
+
+    def _equal(self, *entries: Entry) -> bool:
+        """Tables that lie alike in the file are compared a few rows at a time, which the hosts deal among them."""
+        one, other = (self._tensors[entry.key].unread for entry in entries)
+        if not (isinstance(one, FileArray) and isinstance(other, FileArray) and entries[0].axes == entries[1].axes):
+            return np.array_equal(*map(self._read, entries))
+        host, count = (jax.process_index(), jax.process_count()) if self._together else (0, 1)
+        edges = np.linspace(0, one.shape[0], 16 * count + 1).astype(int).tolist()
+        boxes = [(rows, *((0, size) for size in one.shape[1:])) for rows in itertools.pairwise(edges)][host::count]
+        equal = one.shape == other.shape and all(np.array_equal(one.read(box), other.read(box)) for box in boxes)
+        return all(hosts.gather(equal)) if self._together else equal
 
     def _check(self, missing: dict[TreePath, Entry]) -> None:
         wrong = [
@@ -173,7 +205,7 @@ def cast(array: Any, dtype: Any, name: str) -> Any:
     """Cast a NumPy or JAX array, with a warning if that turns a number into infinity."""
     with np.errstate(over="ignore"):
         result = array.astype(dtype, copy=False)
-    if dtype == np.float16 and array.dtype != dtype and tree.is_concrete(array):
+    if dtype == np.float16 and array.dtype != dtype and tree.has_values(array):
         xp = result.__array_namespace__()
         if (xp.isinf(result) & xp.isfinite(array)).any():
             warn(f"{name} overflows float16, whose largest value is 65504. Use bfloat16 or float32.")

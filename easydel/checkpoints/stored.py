@@ -2,18 +2,28 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes
 import numpy as np
 import safetensors
 
+from easydel.checkpoints.file_array import FileArray, OpenFile, damaged
 from easydel.formats.quantized import Format
 from easydel.utils import limits
 from easydel.utils.dtypes import to_numpy
 from easydel.utils.errors import CheckpointError
+
+_DTYPES = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,18 +31,12 @@ class Stored:
     shape: tuple[int, ...]
     read: Callable[[], Any]
     format: Format | None = None  # if it reads as a QuantizedArray
+    unread: Any = None  # if parts can be read alone: a FileArray, or a QuantizedArray of them
 
     @classmethod
     def of(cls, array: Any) -> "Stored":
         """An array that is already in memory: torch, NumPy or JAX."""
         return cls(tuple(array.shape), functools.partial(to_numpy, array))
-
-
-def damaged(path: Path, problem: object) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is damaged or cut short ({problem}). Copy or download it again; force_download=True does that for "
-        "a Hub repository, and `git lfs pull` for a clone."
-    )
 
 
 def open_safetensors(path: Path) -> dict[str, Stored]:
@@ -42,16 +46,20 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
             declared = int.from_bytes(handle.read(8), "little")
         if declared > limits.SAFETENSORS_HEADER:
             raise OSError(f"its header declares {declared:,} bytes, over the limit of {limits.SAFETENSORS_HEADER:,}")
-        file = safetensors.safe_open(path, framework="numpy")
+        safetensors.safe_open(path, framework="numpy")
+        file = OpenFile(path)
+        header = json.loads(file.read(8, declared))
     except (safetensors.SafetensorError, OSError) as error:
         raise damaged(path, error) from None
 
-    def read(key: str) -> np.ndarray:
-        try:
-            return file.get_tensor(key)
-        except (safetensors.SafetensorError, TypeError, AttributeError):
-            dtype = file.get_slice(key).get_dtype()
-            raise CheckpointError(f"{key} in {path} is stored as {dtype}, which is not supported.") from None
+    def stored(key: str, about: dict[str, Any]) -> Stored:
+        def refuse() -> None:
+            raise CheckpointError(f"{key} in {path} is stored as {about['dtype']}, which is not supported.")
 
-    keys = file.keys()
-    return {key: Stored(tuple(file.get_slice(key).get_shape()), functools.partial(read, key)) for key in keys}
+        shape, start = tuple(about["shape"]), 8 + declared + about["data_offsets"][0]
+        if about["dtype"] not in _DTYPES:
+            return Stored(shape, refuse)
+        array = FileArray(file, start, shape, np.dtype(_DTYPES[about["dtype"]]))
+        return Stored(shape, array.read, unread=array)
+
+    return {key: stored(key, about) for key, about in sorted(header.items()) if key != "__metadata__"}

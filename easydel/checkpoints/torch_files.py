@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import math
 import pickle
+import struct
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +13,8 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from easydel.checkpoints.stored import Stored, damaged
+from easydel.checkpoints.file_array import FileArray, OpenFile, damaged
+from easydel.checkpoints.stored import Stored
 from easydel.utils.errors import CheckpointError
 
 _STORAGE_DTYPES = {
@@ -40,6 +43,9 @@ class _View(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+_Opened = tuple[Any, Callable[[_Storage], bytes], dict[str, int]]  # the object, a reader, and where storages start
 
 
 class _Unpickler(pickle.Unpickler):
@@ -71,7 +77,7 @@ def open_torch(path: Path) -> dict[str, Stored]:
     """The tensors of a `torch.save`d state dict, in the zip format or the older one."""
     try:
         with path.open("rb") as file:
-            views, read = _open_zip(path) if file.read(2) == b"PK" else _open_old_format(path)
+            views, read, starts = _open_zip(path) if file.read(2) == b"PK" else _open_old_format(path)
         if not isinstance(views, dict) or not all(isinstance(view, _View) for view in views.values()):
             raise CheckpointError(f"{path} is not a plain dict of tensors. Save `model.state_dict()` alone.")
         for key, view in views.items():
@@ -80,25 +86,49 @@ def open_torch(path: Path) -> dict[str, Stored]:
         raise
     except Exception as error:  # a broken pickle can raise anything
         raise damaged(path, error) from None
-    return {key: Stored(view.shape, functools.partial(_read_view, path, view, read)) for key, view in views.items()}
+    opened = OpenFile(path)
+    return {
+        key: Stored(view.shape, functools.partial(_read_view, path, view, read), unread=_unread(opened, view, starts))
+        for key, view in views.items()
+    }
 
 
-def _open_zip(path: Path) -> tuple[Any, Callable[[_Storage], bytes]]:
+def _unread(file: OpenFile, view: _View, starts: dict[str, int]) -> FileArray | None:
+    """For a tensor that lies in the file uncompressed, row after row."""
+    dtype, strides = view.storage.dtype, tuple(math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape)))
+    if view.storage.key not in starts or view.strides != strides:
+        return None
+    return FileArray(file, starts[view.storage.key] + view.offset * dtype.itemsize, view.shape, dtype)
+
+
+def _open_zip(path: Path) -> _Opened:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].split("/")[0]
         if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") != b"little":
             raise CheckpointError(f"{path} was saved big-endian, which is not supported. Use a safetensors copy.")
         with archive.open(f"{root}/data.pkl") as file:
-            views = _Unpickler(file, path).load()
+            unpickler = _Unpickler(file, path)
+            views = unpickler.load()
+        members = {info.filename: info for info in archive.infolist() if info.compress_type == zipfile.ZIP_STORED}
+
+    starts = {}
+    with path.open("rb", buffering=0) as raw:
+        for key, storage in unpickler.storages.items():
+            info = members.get(f"{root}/data/{key}")
+            if info and info.file_size >= storage.size * storage.dtype.itemsize:
+                raw.seek(
+                    info.header_offset + 26
+                )  # a member's header ends with the lengths of two fields that follow it
+                starts[key] = info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
 
     def read(storage: _Storage) -> bytes:
         with zipfile.ZipFile(path) as archive, archive.open(f"{root}/data/{storage.key}") as file:
             return file.read(storage.size * storage.dtype.itemsize)
 
-    return views, read
+    return views, read, starts
 
 
-def _open_old_format(path: Path) -> tuple[Any, Callable[[_Storage], bytes]]:
+def _open_old_format(path: Path) -> _Opened:
     """Five pickles (magic, version, system, the object, its storages' keys), then each storage after its length."""
     with path.open("rb") as file:
         magic, _, _ = (_Unpickler(file, path).load() for _ in range(3))
@@ -118,7 +148,7 @@ def _open_old_format(path: Path) -> tuple[Any, Callable[[_Storage], bytes]]:
             file.seek(starts[storage.key])
             return file.read(storage.size * storage.dtype.itemsize)
 
-    return views, read
+    return views, read, starts
 
 
 def _check_bounds(key: str, view: _View) -> None:

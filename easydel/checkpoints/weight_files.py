@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from easydel.checkpoints.source import Source, Unreachable
 from easydel.checkpoints.stored import Stored, open_safetensors
@@ -21,6 +21,15 @@ class Weights(NamedTuple):
 
     tensors: dict[str, Stored]
     native: bool = False
+
+    def sample(self) -> list[Any]:
+        """Every name and shape, and each tensor's first values: enough to tell one checkpoint from another."""
+        found: list[Any] = []
+        for key, tensor in sorted(self.tensors.items()):
+            found += [key, tensor.shape]
+            if (array := tensor.unread) is not None:
+                found.append(array.file.read(array.start, min(array.nbytes, 32)).hex())
+        return found
 
 
 def open_weights(source: Source, from_torch: bool | None = None, safe: bool = False) -> Weights:

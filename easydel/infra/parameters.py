@@ -49,7 +49,7 @@ def _drop_duplicate(new: dict[TreePath, Any], duplicate: TreePath, stored: TreeP
     value = value.T if duplicate[-1] == "kernel" else value
     if stored not in new:
         new[stored] = value
-    elif tree.is_concrete(value) and not np.array_equal(to_host(value), to_host(new[stored])):
+    elif tree.has_values(value) and not np.array_equal(to_host(value), to_host(new[stored])):
         raise ValueError(
             f"{join(duplicate)} is tied to {join(stored)}, but the values given for them differ. "
             "To keep both, build the model with tie_word_embeddings=False."

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from easydel.formats.quantized import Format, QuantizedArray, dense, quantize_array
 from easydel.sharding.placement import place, replace_weights, succeed, to_host
 from easydel.utils import tree
+from easydel.utils.logs import is_first_host
 from easydel.utils.paths import TreePath, join
 
 M = TypeVar("M", bound=nnx.Module)
@@ -26,7 +27,7 @@ def input_axis(path: TreePath) -> int:
 
 def quantize_weight(path: TreePath, value: Any, format: Format) -> QuantizedArray:
     quantized = quantize_array(value, format, input_axis(path))
-    if tree.is_concrete(quantized.scales) and not jax.numpy.isfinite(quantized.scales).all():
+    if tree.has_values(quantized.scales) and not jax.numpy.isfinite(quantized.scales).all():
         raise ValueError(f"{join(path)} holds NaN or infinity, which no quantized format can store.")
     return quantized
 
@@ -54,10 +55,11 @@ def with_quantized(
 ) -> M:
     """Put each quantized weight where its original was. With `donate`, the original is then deleted."""
     variables = {}
-    for path, quantized in tqdm(weights, "Quantizing", total, leave=False, unit="tensor", disable=not verbose):
+    quiet = not (verbose and is_first_host())
+    for path, quantized in tqdm(weights, "Quantizing", total, leave=False, unit="tensor", disable=quiet):
         old = tree.at(model, path)
         variables[path] = jax.block_until_ready(succeed(model, path, tree.Frozen, quantized))
-        if donate and tree.is_concrete(tree.value_of(old)):
+        if donate and tree.has_values(tree.value_of(old)):
             tree.value_of(old).delete()
     return replace_weights(model, variables)
 

@@ -81,6 +81,11 @@ def devices_of(backend: str | None) -> list[Any]:
         ) from error
 
 
+def own_device(backend: str | None) -> Any:
+    """This process's first device of a backend."""
+    return next(device for device in devices_of(backend) if device.process_index == jax.process_index())
+
+
 def host_device() -> Any:
     """This process's first CPU device, or its first device where JAX_PLATFORMS leaves the CPU out."""
     try:

@@ -11,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES
-from easydel.sharding.devices import devices_of
+from easydel.sharding.devices import devices_of, own_device
 from easydel.utils.text import some
 
 MeshShape = dict[str, int]
@@ -50,14 +50,14 @@ def create_mesh(
     dcn_axis_dims: Sequence[int] | None = None,
     backend: str | None = None,
 ) -> Mesh:
-    """A mesh over all of the backend's devices, or over the first one if every dimension is 1.
+    """A mesh over all of the backend's devices, or over this host's first if every dimension is 1.
 
     `dcn_axis_dims` is the part of each axis that spans slices or hosts, where links are slow.
     """
     check_dims(axis_dims, axis_names)
     devices = devices_of(backend)
     if set(axis_dims) == {1}:
-        devices = devices[:1]
+        devices = [own_device(backend)]
     dims = _fit(axis_dims, len(devices))
     if dcn_axis_dims is None:
         return Mesh(_arrange(dims, devices), tuple(axis_names))

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from easydel.sharding.axes import as_names
 from easydel.sharding.layout import Layout, part_specs, resolve_follower, resolve_variable
+from easydel.sharding.parts import Unread, place_parts
 from easydel.sharding.rules import Rules
 from easydel.utils import tree
 from easydel.utils.paths import TreePath, flatten, join
@@ -62,6 +63,8 @@ def place(value: Any, sharding: Sharding, donate: bool = False) -> Any:
             return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=target)
         if isinstance(part, np.ndarray):
             return jax.make_array_from_callback(part.shape, target, part.__getitem__)
+        if isinstance(part, Unread):
+            return place_parts(part, target)
         current = tree.sharding_of(part)
         if current is not None and not current.is_fully_addressable and current.device_set != target.device_set:
             return put(to_host(part), target)
@@ -89,10 +92,12 @@ def replicated(sharding: Sharding) -> Sharding:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """The whole array in NumPy. With several hosts, all must call this."""
+    """The whole array in NumPy, wherever its shards are. With several hosts, all must call this."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     if not array.is_fully_addressable:
+        if array.is_fully_replicated:
+            return to_host(array.addressable_data(0))
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))
     if array.is_fully_replicated and next(iter(array.devices())).platform == "cpu":
         return np.asarray(array)
@@ -115,6 +120,10 @@ class Placer:
         if self.mesh is None or self.layout is None:
             return place(value, self.whole, donate)
         return place(value, NamedSharding(self.mesh, self.layout.tensors[path].spec), donate)
+
+    def is_shared(self, path: TreePath) -> bool:
+        """Whether the layout spreads this tensor over several hosts."""
+        return path not in self.fns and self.mesh is not None and self.mesh.is_multi_process
 
     def _by_function(self, path: TreePath, value: Any) -> Any:
         staged = jax.tree.map(lambda part: place(part, self.whole) if isinstance(part, np.ndarray) else part, value)

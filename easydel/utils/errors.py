@@ -19,6 +19,10 @@ class UnsupportedError(NotImplementedError, ValueError):
     """An option that would change the result is not built, and so is refused rather than ignored."""
 
 
+class HostError(RuntimeError):
+    """The hosts of one program disagree, or another one has failed."""
+
+
 def warn(message: str) -> None:
     """Warn at the user's line, however deep in the library we are."""
     frame, level = inspect.currentframe(), 1

@@ -33,6 +33,11 @@ _FALLBACK = _Fallback()
 _FALLBACK.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
 
 
+def _said_once(record: logging.LogRecord) -> bool:
+    """Every host has the same news. Timings and warnings may be its own."""
+    return record.levelno != logging.INFO or is_first_host()
+
+
 def _as_level(level: int | str, origin: str) -> int:
     names, name = logging.getLevelNamesMapping(), str(level).strip().upper()
     if name not in names and not name.isdecimal():
@@ -62,12 +67,20 @@ class LazyLogger:
         elif logger.level == logging.NOTSET:  # a level that the program has set stays
             logger.setLevel(_as_level(os.environ.get(LEVEL_VARIABLE) or "INFO", f"${LEVEL_VARIABLE}"))
         logger.addHandler(_FALLBACK)
+        if self.name == "easydel":
+            logger.addFilter(_said_once)
         return logger
 
 
 def get_logger(name: str, level: int | str | None = None) -> LazyLogger:
     """`level` defaults to `$LOGGING_LEVEL_ED`, or else INFO."""
     return LazyLogger(name, level)
+
+
+def is_first_host() -> bool:
+    """Only that one shows progress. In a program of one process, asking starts no backend."""
+    jax = sys.modules.get("jax")
+    return jax is None or not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
 logger = get_logger("easydel")  # the library's own

@@ -103,11 +103,14 @@ def is_abstract(tree: Any) -> bool:
     return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(tree))
 
 
+def has_values(array: Any) -> bool:
+    """Whether the values exist, here or on other hosts."""
+    return not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
 def is_concrete(array: Any) -> bool:
     """Whether this process can read the values."""
-    return not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) and getattr(
-        array, "is_fully_addressable", True
-    )
+    return has_values(array) and (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
 
 
 def sharding_of(value: Any) -> jax.sharding.Sharding | None:

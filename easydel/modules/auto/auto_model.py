@@ -14,7 +14,7 @@ from easydel.infra.factory import TaskType, module_class
 from easydel.infra.loading import config_from_dict, load_weights, read_config
 from easydel.quantization.selection import choose_formats
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis
-from easydel.sharding.devices import devices_of
+from easydel.sharding.devices import own_device
 from easydel.sharding.placement import PlaceFns
 from easydel.utils.errors import UnsupportedError
 from easydel.utils.files import StrPath
@@ -60,7 +60,7 @@ class Placement(NamedTuple):
         if auto_shard_model is None:
             auto_shard_model = bool(shard_fns or _changed({name: getattr(config, name) for name in _MESH_SETTINGS}))
         if config.backend is not None and device is None and not auto_shard_model:
-            device = devices_of(config.backend)[0]
+            device = own_device(config.backend)
         return cls(config, device, shard_fns, auto_shard_model)
 
 

@@ -41,6 +41,15 @@ class CausalLMOutput(ModelOutput):
     hidden_states: tuple[jax.Array, ...] | None = None
 
 
+class MoeModelOutput(BaseModelOutput):
+    router_logits: tuple[jax.Array, ...] | None = None  # [B·T, E] for each layer that has experts
+
+
+class MoeCausalLMOutput(CausalLMOutput):
+    aux_loss: jax.Array | None = None
+    router_logits: tuple[jax.Array, ...] | None = None
+
+
 class SequenceClassifierOutput(ModelOutput):
     loss: jax.Array | None
     logits: jax.Array

@@ -6,7 +6,7 @@ import jax
 
 from easydel.layers.rotary import Rope, rotate
 from easydel.sharding.activations import ActivationSharding
-from easydel.utils.enums import AttentionMechanisms
+from easydel.utils.enums import AttentionMechanisms, EasyDeLPlatforms
 from easydel.utils.frozen import static
 
 
@@ -26,6 +26,8 @@ class Context:
     span_ids: jax.Array | None = None  # [B, T]: tokens with the same id above 0 also see each other's future
     bias: jax.Array | None = None  # [1, H, T, S]: added to every layer's self-attention scores
     memory: tuple[jax.Array, jax.Array] | None = None  # an encoder's output [B, S, D], and its mask [B, S]
+    platform: EasyDeLPlatforms | None = static(default=None)
+    reports: bool = static(default=False)  # whether a block with experts gives a `Report` in the place of its cache
 
     def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
         return rotate(x, *self.angles[self.ropes.index(rope)])

@@ -33,21 +33,30 @@ class Experts(nnx.Module):
         self.experts = nnx.data(list(experts))
         self.chosen, self.normalize = chosen, normalize
 
-    @jax.named_scope("experts")
     def __call__(self, x: jax.Array, sharding: ActivationSharding) -> jax.Array:
+        return self.routed(x, sharding)[0]
+
+    @jax.named_scope("experts")
+    def routed(self, x: jax.Array, sharding: ActivationSharding) -> tuple[jax.Array, jax.Array]:
+        """The output, and the router's logits [B, T, E]."""
         B, T, D = x.shape
         wishes = sharding.axes.batch_axis, sharding.axes.sequence_axis
+        x = sharding.constrain(x, *wishes, None)
+        logits = self.gate(x)
+        weights, choices = jax.lax.top_k(jax.nn.softmax(logits.astype(jnp.float32)), self.chosen)
+        weights = weights / weights.sum(axis=-1, keepdims=True) if self.normalize else weights
+        if any(hasattr(layer, "look") for expert in self.experts for layer in vars(expert).values()):
+            return _mix_in_plain_sight(list(self.experts), x, weights, choices).astype(x.dtype), logits
+
         batch, sequence = map(as_names, fitting_spec((B, T), wishes, sharding.mesh.shape))
         b, t = (math.prod(sharding.mesh.shape[axis] for axis in axes) for axes in (batch, sequence))
-        # Each device sorts its own tokens, so that none has to travel.
-        parts = x.reshape(b, B // b, t, T // t, D).swapaxes(1, 2).reshape(b * t, -1, D)
-        parts = sharding.constrain(parts, batch + sequence, None, None)
 
-        weights, choices = jax.lax.top_k(jax.nn.softmax(self.gate(parts).astype(jnp.float32)), self.chosen)
-        weights = weights / weights.sum(axis=-1, keepdims=True) if self.normalize else weights
-        watched = any(hasattr(layer, "look") for expert in self.experts for layer in vars(expert).values())
-        mixed = (_mix_in_plain_sight if watched else _mix)(list(self.experts), parts, weights, choices).astype(x.dtype)
-        return mixed.reshape(b, t, B // b, T // t, D).swapaxes(1, 2).reshape(B, T, D)
+        def in_parts(array: jax.Array) -> jax.Array:  # each device sorts its own tokens, so that none has to travel
+            parts = array.reshape(b, B // b, t, T // t, -1).swapaxes(1, 2).reshape(b * t, -1, array.shape[-1])
+            return sharding.constrain(parts, batch + sequence, None, None)
+
+        mixed = _mix(list(self.experts), *map(in_parts, (x, weights, choices))).astype(x.dtype)
+        return mixed.reshape(b, t, B // b, T // t, D).swapaxes(1, 2).reshape(B, T, D), logits
 
 
 def _mix_in_plain_sight(experts: list[Any], x: jax.Array, weights: jax.Array, choices: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -38,6 +38,13 @@ class Stacked(Protocol):
         self, inputs: dict[str, Any], cache: Cache | None, capacity: int
     ) -> tuple[jax.Array, Context, Cache | None]:
         """The first block's input, the context, and the cache's mask and length after this call."""
+
+
+class Report(NamedTuple):
+    """A block's cache with something that it saw, such as its router's logits. Only if `context.reports`."""
+
+    cache: Any
+    value: Any
 
 
 class Pass(NamedTuple):
@@ -108,14 +115,16 @@ class Stack:
         donate_cache: bool = False,
         keep_block_inputs: bool = False,
         dropout_key: jax.Array | None = None,
+        on_report: Callable[[Any], object] | None = None,
     ) -> Pass:
-        """Continue from `cache`, or start one of `capacity` slots, or use none."""
+        """Continue from `cache`, or start one of `capacity` slots, or use none. `on_report` gets blocks' reports."""
         entries = [None] * len(self.blocks) if cache is None else list(cache.layers)
         bookkeeping = None if cache is None else dataclasses.replace(cache, layers=())
         key = functools.partial(subkey, dropout_key)
         hidden, context, cache = begin(self.shell, inputs, bookkeeping, capacity=capacity, dropout_key=key(0))
         if (starts := _starts.get()) is not None:
             starts.append((self.blocks, hidden, context))
+        context = context if on_report is None else dataclasses.replace(context, reports=True)
 
         run, block_inputs = _run_block_in_place if donate_cache else run_block, []
         for depth, block in enumerate(self.blocks):
@@ -123,6 +132,9 @@ class Stack:
             hidden, entries[depth] = run(
                 block, hidden, context, cache=entries[depth], keep=self.checkpointing.value, dropout_key=key(depth + 1)
             )
+            if on_report is not None and isinstance(report := entries[depth], Report):
+                entries[depth] = report.cache
+                on_report(report.value)
             pace(hidden)
         cache = None if cache is None else dataclasses.replace(cache, layers=tuple(entries))
         return Pass(hidden, cache, tuple(block_inputs))

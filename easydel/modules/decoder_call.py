@@ -1,5 +1,6 @@
 """The host's side of calling a decoder: checking the batch, and sizing the cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -66,6 +67,7 @@ def run_decoder(
     output_hidden_states: bool = False,
     output_attentions: bool = False,
     dropout_key: jax.Array | None = None,
+    on_report: Callable[[Any], object] | None = None,
     **inputs: Any,
 ) -> tuple[Stack, Pass]:
     """Take a checked batch through the model's blocks."""
@@ -81,7 +83,14 @@ def run_decoder(
         cache = cache.grown(cache_capacity(_known_length(cache) + T))
     capacity = cache_capacity(T + 1) if use_cache and cache is None else 0
     stack = Stack.of(model)
-    done = stack.run(inputs, cache, capacity=capacity, keep_block_inputs=output_hidden_states, dropout_key=dropout_key)
+    done = stack.run(
+        inputs,
+        cache,
+        capacity=capacity,
+        keep_block_inputs=output_hidden_states,
+        dropout_key=dropout_key,
+        on_report=on_report,
+    )
     return stack, done
 
 

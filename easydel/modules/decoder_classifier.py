@@ -29,6 +29,8 @@ class DecoderClassifier(SequenceClassifier):
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:
         if kwargs.get("use_cache") or kwargs.get("segment_ids") is not None:
             raise UnsupportedError("A classifier keeps no cache and scores whole rows: no use_cache, no segment_ids.")
+        if kwargs.get("output_router_logits"):
+            raise UnsupportedError("A classifier gives no router logits. Its trunk does: call `model.trunk`.")
         batch = super().prepare_inputs_for_call(**kwargs)
         batch.pop("segment_ids", None)  # made from position_ids, which the trunk will do again
         return batch

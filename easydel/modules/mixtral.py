@@ -15,12 +15,12 @@ from easydel.layers.init import Init
 from easydel.layers.linear import Linear
 from easydel.layers.mlp import Activation
 from easydel.layers.norms import RMSNorm
-from easydel.layers.stack import Block
+from easydel.layers.stack import Block, Report
+from easydel.modules.balancing import BalancedCausalLM, RoutedDecoder
 from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaAttention, LlamaForCausalLM, LlamaModel
 from easydel.modules.mistral import MistralConfig
 from easydel.sharding.axes import Dim
-from easydel.utils.errors import UnsupportedError
 
 
 @register_config("mixtral")
@@ -81,40 +81,23 @@ class MixtralBlock(Block):
         experts = [MixtralExpert(config, init) for _ in range(config.num_local_experts)]
         self.block_sparse_moe = Experts(config.hidden_size, experts, config.num_experts_per_tok, True, init)
 
-    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, Any]:
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = context.sharding.hidden(x + attended)
-        return x + self.block_sparse_moe(self.jitter(self.post_attention_layernorm(x)), context.sharding), cache
+        mixed, logits = self.block_sparse_moe.routed(self.jitter(self.post_attention_layernorm(x)), context.sharding)
+        return x + mixed, Report(cache, logits) if context.reports else cache
 
 
 @register_module(TaskType.BASE_MODULE, MixtralConfig)
-class MixtralModel(LlamaModel):
+class MixtralModel(RoutedDecoder, LlamaModel):
     block_class: ClassVar[Any] = MixtralBlock
     heads_and_routers = (r"\.gate$",)
 
 
 @register_module(TaskType.CAUSAL_LM, MixtralConfig)
-class MixtralForCausalLM(LlamaForCausalLM):
-    """A checkpoint that asks for the routers' load-balancing loss still runs; only its loss is refused."""
-
+class MixtralForCausalLM(BalancedCausalLM, LlamaForCausalLM):
     decoder_class = MixtralModel
     heads_and_routers = LlamaForCausalLM.heads_and_routers + MixtralModel.heads_and_routers
-
-    @property
-    def loss_function(self) -> Any:
-        self._refuse_balancing_loss()
-        return super().loss_function
-
-    def chunked_loss(self, **kwargs: Any) -> Any:
-        self._refuse_balancing_loss()
-        return super().chunked_loss(**kwargs)
-
-    def _refuse_balancing_loss(self) -> None:
-        if self.config.output_router_logits and self.config.router_aux_loss_coef:
-            raise UnsupportedError(
-                "The config sets output_router_logits=True, which adds the routers' load-balancing loss; that is not "
-                "supported. To train without it, load the model with output_router_logits=False."
-            )
 
 
 @register_module(TaskType.SEQUENCE_CLASSIFICATION, MixtralConfig)

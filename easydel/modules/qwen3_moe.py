@@ -11,6 +11,7 @@ from easydel.layers.context import Context
 from easydel.layers.experts import Experts
 from easydel.layers.init import Init
 from easydel.layers.mlp import GatedMLP
+from easydel.layers.stack import Report
 from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaConfig
 from easydel.modules.mixtral import MixtralForCausalLM, MixtralModel, check_choices
@@ -59,12 +60,13 @@ class Qwen3MoeBlock(Qwen3Block):
         experts = [GatedMLP(D, F, config.hidden_act, init) for _ in range(config.num_experts)]
         return Experts(D, experts, config.num_experts_per_tok, config.norm_topk_prob, init)
 
-    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
+    def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, Any]:
         if not isinstance(self.mlp, Experts):
             return super().__call__(x, context, cache)
         attended, cache = self.self_attn(self.input_layernorm(x), context, cache)
         x = context.sharding.hidden(x + attended)
-        return x + self.mlp(self.post_attention_layernorm(x), context.sharding), cache
+        mixed, logits = self.mlp.routed(self.post_attention_layernorm(x), context.sharding)
+        return x + mixed, Report(cache, logits) if context.reports else cache
 
 
 @register_module(TaskType.BASE_MODULE, Qwen3MoeConfig)

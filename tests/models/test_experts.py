@@ -1,5 +1,8 @@
 """Expert layers: their hand-written backward pass, the work that they do, and what is built on them."""
 
+import dataclasses
+import re
+
 import jax
 import numpy as np
 import peft
@@ -18,6 +21,7 @@ from tiny import Tiny, as_torch, assert_close, load, on_mesh, token_ids, trained
 
 BY_NAME = {str(case): case for case in CASES}
 MIXTRAL, QWEN = BY_NAME["mixtral-causal_lm-0"], BY_NAME["qwen3_moe-causal_lm-0"]
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 
 def build(case, folder):
@@ -33,14 +37,16 @@ def mixtral(tmp_path_factory):
 
 @pytest.mark.parametrize("dims", [None, pytest.param((1, 2, 2, 2), marks=pytest.mark.full)])
 def test_gradients_match_transformers(mixtral, tmp_path, dims):
-    reference = MIXTRAL.reference()
+    """With the balancing loss, and by the path that the Trainer takes."""
+    reference = dataclasses.replace(MIXTRAL, config=MIXTRAL.config | BALANCED).reference()
     reference(**as_torch(MIXTRAL.batch)).loss.backward()
     for weight in reference.parameters():
         weight.data = weight.grad
     reference.save_pretrained(tmp_path)  # which takes its stacked experts apart
 
-    model = on_mesh(mixtral.model, dims, gradient_checkpointing=True) if dims else mixtral.model
-    grads = jax.jit(jax.grad(lambda model: model.compute_loss(**MIXTRAL.batch)[1].loss))(model)
+    model = load(mixtral.folder, **BALANCED)
+    model = on_mesh(model, dims, gradient_checkpointing=True) if dims else model
+    grads = jax.jit(jax.grad(lambda model: model.chunked_loss(**MIXTRAL.batch).loss))(model)
     jax.tree.map(lambda ours, theirs: assert_close(ours, theirs, 1e-5), grads.parameters, load(tmp_path).parameters)
 
 
@@ -64,12 +70,51 @@ def test_work_follows_the_experts_chosen(tokens, most):
     np.testing.assert_allclose(mixed, mlp(x), atol=1e-8)  # equal experts, so a dropped token would show
 
 
-def test_the_balancing_loss_is_refused_and_the_model_still_runs(mixtral):
-    model = load(mixtral.folder, output_router_logits=True)
-    assert_close(model(token_ids(2, 16)).logits, mixtral.logits(token_ids(2, 16)))
-    for loss in (model.compute_loss, model.chunked_loss):
-        with pytest.raises(ed.UnsupportedError, match="output_router_logits=False"):
-            loss(input_ids=token_ids())
+@pytest.mark.parametrize("case", [MIXTRAL, pytest.param(QWEN, marks=pytest.mark.full)], ids=str)
+def test_router_logits_and_the_balancing_loss_match_transformers(case, tmp_path):
+    tiny = build(case, tmp_path)
+    with torch.no_grad():
+        theirs = tiny.reference(**as_torch(case.batch), output_router_logits=True)
+    ours = tiny.model(**case.batch, output_router_logits=True)
+    assert_close(ours.aux_loss, theirs.aux_loss, 1e-5)
+    assert_close(ours.loss, theirs.loss, 1e-5)
+    real = case.batch["attention_mask"].ravel() == 1
+    for outputs in (ours, tiny.model.model(**case.inputs, output_router_logits=True)):
+        assert_close(np.stack(outputs.router_logits)[:, real], np.stack(theirs.router_logits)[:, real])
+    assert "aux_loss" not in tiny.model(**case.batch)
+    assert {"use_cache", "logits_to_keep", "output_router_logits"} < set(tiny.model.static_arguments)
+
+
+def test_each_token_that_counts_bears_the_balancing_loss_once(mixtral):
+    model, batch = load(mixtral.folder, **BALANCED), MIXTRAL.batch
+    outputs, mean = model.compute_loss(**batch)
+    plain = model.compute_loss(**batch, output_router_logits=False)[1]
+    assert_close(mean.loss, plain.loss + 0.5 * outputs.aux_loss, 1e-5)
+    summed = model.compute_loss(**batch, loss_config=ed.LossConfig(reduction="sum"))[1]
+    halved = model.compute_loss(**batch, loss_kwargs={"num_items_in_batch": 2 * mean.weight_sum})[1]
+    assert_close([summed.loss / mean.weight_sum, 2 * halved.loss], [mean.loss] * 2, 1e-5)
+    assert model.compute_loss(**batch | {"attention_mask": 0 * batch["attention_mask"]})[1].loss == 0
+
+
+@pytest.mark.full
+def test_the_trainer_adds_each_batchs_balancing_loss_and_leaves_filler_out(mixtral):
+    ids, reference = token_ids(4, 16), dataclasses.replace(MIXTRAL, config=MIXTRAL.config | BALANCED).reference()
+    with torch.no_grad():
+        losses = [reference(**as_torch({"input_ids": part, "labels": part})).loss for part in (ids[:3], ids[3:])]
+    args = ed.TrainingArguments(per_device_eval_batch_size=3, disable_tqdm=True)
+    trainer = ed.Trainer(load(mixtral.folder, **BALANCED), args, eval_dataset={"input_ids": ids})
+    assert_close(trainer.evaluate()["eval_loss"], np.average(losses, weights=[3, 1]))
+
+
+@pytest.mark.full
+def test_no_device_holds_or_gathers_a_whole_expert_under_tp(mixtral):
+    model = on_mesh(mixtral.model, (2, 1, 4, 1))
+    kernels = [value for path, value in model.parameters.items() if "experts" in path]
+    assert {4 * kernel.addressable_shards[0].data.nbytes for kernel in kernels} == {kernels[0].nbytes}
+    layer, sharding = model.blocks[0].block_sparse_moe, model.activation_sharding
+    program = jax.jit(lambda layer, x: layer(x, sharding)).lower(layer, np.ones((2, 16, 32), np.float32)).compile()
+    assert "f32[32,12]" in program.as_text()
+    assert not re.search(r"f32\[(32,48|48,32)\]", program.as_text())
 
 
 def test_the_planner_counts_the_chosen_experts_alone():
@@ -94,6 +139,17 @@ def test_calibration_reaches_the_experts(mixtral):
     rounded = [mixtral.model.quantize("nf4", **options, calibration=batch) for batch in (None, {"input_ids": ids})]
     nearest, calibrated = (np.median(np.abs(model(ids).logits - mixtral.logits(ids))) for model in rounded)
     assert calibrated < 0.95 * nearest
+
+
+@pytest.mark.full
+def test_calibration_leaves_padding_out_when_the_sequence_is_split(mixtral):
+    mask = np.arange(16) < np.array([[16], [5], [9], [3]])
+    batch, options = {"input_ids": token_ids(4, 16), "attention_mask": mask}, {"block_size": 16, "verbose": False}
+    models = mixtral.model, on_mesh(mixtral.model, (1, 2, 1, 4))
+    rounded = (
+        each.quantize("nf4", **options, quantization_pattern="0.block_sparse", calibration=batch) for each in models
+    )
+    jax.tree.map(assert_close, *(each.dequantize().parameters for each in rounded))
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from easydel.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from easydel_widgets.array_tiles import tile_figure as tile_figure
     from easydel_widgets.lora_explorer import LoraExplorer as LoraExplorer
     from easydel_widgets.mesh_explorer import MeshExplorer as MeshExplorer
     from easydel_widgets.quantization_explorer import QuantizationExplorer as QuantizationExplorer

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypedDict
 
 from jax.sharding import Mesh
 
-from easydel.layers.attention import MECHANISMS
+from easydel.layers.kernels.choice import check_settings
 from easydel.layers.rotary import Rope
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis, mesh_axes
 from easydel.sharding.mesh import check_dims, create_mesh
@@ -130,13 +130,7 @@ class EasyDeLBaseConfig(_FrozenDataclass):
         check_dims(self.sharding_axis_dims, self.sharding_axis_names)
         for name, entry in vars(self.partition_axis).items():
             mesh_axes(entry, tuple(self.sharding_axis_names), f"partition_axis.{name}")
-        if self.attn_mechanism not in MECHANISMS:
-            built = ", ".join(MECHANISMS)
-            raise UnsupportedError(
-                f"attn_mechanism={self.attn_mechanism.value!r} is not supported. These are: {built}."
-            )
-        if self.platform not in (None, EasyDeLPlatforms.JAX):
-            raise UnsupportedError(f"platform={str(self.platform)!r} has no kernels here. Use 'jax', or leave it out.")
+        check_settings(self.attn_mechanism, self.platform, self.shard_attention_computation)
 
     def check(self) -> None:
         """A family raises here for sizes that don't fit together."""

@@ -8,10 +8,9 @@ from easydel.layers.cache import KeyValues
 from easydel.layers.context import Context
 from easydel.layers.dropout import Dropout
 from easydel.layers.init import Init
-from easydel.utils.enums import AttentionMechanisms
-from easydel.utils.errors import UnsupportedError
-
-MECHANISMS = (AttentionMechanisms.AUTO, AttentionMechanisms.VANILLA, AttentionMechanisms.SDPA)
+from easydel.layers.kernels.dispatch import attend
+from easydel.layers.kernels.mask import Mask, Tokens
+from easydel.layers.kernels.operands import Operands, Scoring
 
 
 def split_heads(x: jax.Array, head_size: int) -> jax.Array:
@@ -60,50 +59,19 @@ class Attend(nnx.Module):
 
     @jax.named_scope("attention")
     def over(
-        self, q: jax.Array, seen: KeyValues, mask: jax.Array, context: Context, bias: jax.Array | None = None
+        self, q: jax.Array, seen: KeyValues, mask: Mask | jax.Array, context: Context, bias: jax.Array | None = None
     ) -> jax.Array:
-        """Attend to given keys and values. `mask` broadcasts to [B, T, S], and `bias` is [B or 1, H, T, S]."""
+        """Attend to given keys and values. An array `mask` broadcasts to [B, T, S], and `bias` is [B or 1, H, T, S]."""
         B, T, H, K = q.shape
-        kernel = self._sdpa if context.mechanism == AttentionMechanisms.SDPA else self._vanilla
-        out = kernel(context.sharding.queries(q.swapaxes(1, 2)), seen.keys, seen.values, mask, bias)
+        mask = mask if isinstance(mask, Mask) else Mask.of(mask, T, seen.keys.shape[2])
+        operands = Operands(context.sharding.queries(q.swapaxes(1, 2)), *seen, mask, bias, self.dropout.key)
+        out = attend(operands, Scoring(self.scale, self.softcap, self.precision, self.dropout.rate), context)
         return context.sharding.queries(out).swapaxes(1, 2).reshape(B, T, H * K)
 
-    def _mask(self, T: int, S: int, context: Context) -> jax.Array:
-        """Which keys each query may see, [B or 1, T, S]."""
-        behind = (jnp.arange(T)[:, None] + (0 if context.offset is None else context.offset) - jnp.arange(S))[None]
-        mask = behind >= 0 if self.causal else jnp.ones_like(behind, bool)
-        if (spans := context.span_ids) is not None:
-            start = 0 if context.offset is None else context.offset
-            of_keys = jax.lax.dynamic_update_slice_in_dim(jnp.zeros((len(spans), S), spans.dtype), spans, start, 1)
-            mask |= (spans[:, :, None] == of_keys[:, None]) & (of_keys[:, None] > 0)
-        if self.window is not None:
-            mask &= (behind if self.causal else jnp.abs(behind)) < self.window
-        if context.key_mask is not None:
-            mask &= context.key_mask[:, None, :]
-        if context.segment_ids is not None:
-            mask &= context.segment_ids[:, :, None] == context.segment_ids[:, None, :]
-        return mask
-
-    def _vanilla(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, bias: jax.Array | None) -> jax.Array:
-        B, H, T, K = q.shape
-        G, S = k.shape[1:3]
-        grouped = q.reshape(B, G, -1, T, K)  # R queries share each key head, which is never repeated
-        # The keys come first so that XLA transposes the few queries, and not the cache.
-        scores = self.scale * jnp.einsum(
-            "BGSK,BGRTK->BGSRT", k, grouped, precision=self.precision, preferred_element_type=jnp.float32
-        ).transpose(0, 1, 3, 4, 2)
-        if self.softcap is not None:
-            scores = self.softcap * jnp.tanh(scores / self.softcap)
-        if bias is not None:
-            scores += bias.reshape(-1, G, H // G, T, S)
-        # A finite floor keeps a row of pure padding from turning into NaN.
-        scores = jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min)
-        weights = self.dropout(jax.nn.softmax(scores, axis=-1)).astype(v.dtype)
-        return jnp.einsum("BGRTS,BGSK->BGRTK", weights, v, precision=self.precision).reshape(B, H, T, K)
-
-    def _sdpa(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, bias: jax.Array | None) -> jax.Array:
-        if self.dropout.active or self.softcap is not None:
-            raise UnsupportedError("attn_mechanism='sdpa' has no attention dropout and no soft cap. Use 'vanilla'.")
-        with jax.default_matmul_precision(None if self.precision is None else self.precision.name.lower()):
-            q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-            return jax.nn.dot_product_attention(q, k, v, bias, mask[:, None], scale=self.scale).swapaxes(1, 2)
+    def _mask(self, T: int, S: int, context: Context) -> Mask:
+        start, segments, spans = 0 if context.offset is None else context.offset, context.segment_ids, context.span_ids
+        queries = Tokens(jnp.arange(T)[None] + start, None, segments, spans)
+        if spans is not None:
+            spans = jax.lax.dynamic_update_slice_in_dim(jnp.zeros((len(spans), S), spans.dtype), spans, start, 1)
+        keys = Tokens(jnp.arange(S)[None], context.key_mask, segments, spans)
+        return Mask(queries, keys, self.causal, self.window, shifted=context.offset is not None)

@@ -25,9 +25,11 @@ class Dropout(nnx.Module):
         return self.key is not None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.key is None:
-            return x
-        return jnp.where(jax.random.bernoulli(self.key, 1 - self.rate, x.shape), x / (1 - self.rate), 0)
+        return drop(x, self.rate, self.key)
+
+
+def drop(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    return x if key is None else jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
 def seeded(module: M, key: jax.Array | None) -> M:

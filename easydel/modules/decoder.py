@@ -73,7 +73,7 @@ class Decoder(EasyDeLBaseModule):
         context = Context(
             shard, self.config.attn_mechanism, key_mask, inputs.get("segment_ids"), offset, capacity, ropes, angles
         )
-        context = dataclasses.replace(context, span_ids=inputs.get("span_ids"))
+        context = dataclasses.replace(context, span_ids=inputs.get("span_ids"), platform=self.config.platform)
         return shard.hidden(hidden), context, jax.tree.map(shard.whole, cache)
 
     def prepare_inputs_for_call(self, **kwargs: Any) -> dict[str, Any]:

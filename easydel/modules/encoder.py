@@ -52,7 +52,7 @@ class Encoder(EasyDeLBaseModule):
     def context(self, inputs: dict[str, jax.Array]) -> Context:
         mask = inputs.get(self.mask_name)
         key_mask = None if mask is None else mask.reshape(len(mask), -1)
-        return Context(self.activation_sharding, self.config.attn_mechanism, key_mask)
+        return Context(self.activation_sharding, self.config.attn_mechanism, key_mask, platform=self.config.platform)
 
     def begin(self, inputs: dict[str, Any], cache: Any, capacity: int) -> tuple[jax.Array, Context, None]:
         return self.activation_sharding.hidden(self.embed(inputs)), self.context(inputs), None

@@ -131,6 +131,7 @@ class EncoderDecoder(EasyDeLBaseModule):
         context = Context(
             shard, self.config.attn_mechanism, key_mask, offset=offset, capacity=capacity, bias=bias, memory=memory
         )
+        context = dataclasses.replace(context, platform=self.config.platform)
         return shard.hidden(hidden), context, jax.tree.map(shard.whole, cache)
 
     def look_up(self, table: Embed, ids: jax.Array) -> jax.Array:

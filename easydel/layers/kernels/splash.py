@@ -1,0 +1,51 @@
+"""JAX's splash kernel for TPUs. Anywhere else, Pallas interprets it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from easydel.layers.kernels.operands import Operands, Scoring, round_up, tile_size
+from easydel.layers.kernels.split import Split
+
+TILE = 512
+_LANES = 128  # every tile is a multiple of this
+
+
+def splash(operands: Operands, scoring: Scoring, split: Split, *, interpret: bool = False) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as library  # slow to import
+
+    (_, H, T, _), S, mask = operands.q.shape, operands.k.shape[2], operands.mask
+    shards = split.count(split.queries)
+    t, s = tile_size(-(-T // shards), TILE, _LANES), tile_size(S, TILE, _LANES)
+    shape = round_up(T, t * shards), round_up(S, s)
+    if mask.window is not None:
+        pattern: Any = library.LocalMask(shape, (mask.window - 1, 0 if mask.causal else mask.window - 1), offset=0)
+    else:
+        pattern = library.CausalMask(shape) if mask.causal else library.FullMask(shape)
+    kernel = library.make_splash_mha(
+        library.MultiHeadMask([pattern] * (H // split.count(split.heads))),
+        block_sizes=library.BlockSizes(t, s, block_q_dkv=t, block_kv_dkv=s, block_q_dq=t, block_kv_dq=s),
+        attn_logits_soft_cap=scoring.softcap,
+        head_shards=1,
+        q_seq_shards=shards,
+        interpret=interpret,
+    )
+    specs = split.mesh and kernel.manual_sharding_spec(NamedSharding(split.mesh, P(None, split.queries or None)))
+
+    def on_device(operands: Operands, kernel: Any) -> tuple[jax.Array, jax.Array]:
+        q, k, v, mask, _, _ = operands
+        q = (q.astype(jnp.float32) * scoring.scale).astype(q.dtype)  # the kernel has no scale of its own
+        if mask.keys.real is None and mask.keys.segments is None:
+            return jax.vmap(kernel)(q, k, v), jnp.bool_(True)
+        of_queries, of_keys = (
+            jnp.broadcast_to(jnp.int32(0 if side.segments is None else side.segments), (len(q), side.length))
+            for side in (mask.queries, mask.keys)
+        )
+        if mask.keys.real is not None:  # padding is a document that has no queries
+            of_keys = jnp.where(mask.keys.real, of_keys, jnp.iinfo(jnp.int32).min)
+        return jax.vmap(kernel)(q, k, v, library.SegmentIds(of_queries, of_keys)), mask.expanded().any(-1)
+
+    return split.run(on_device, operands, (kernel, specs), lengths=shape)

@@ -1,0 +1,118 @@
+"""One attention layer on random inputs, for comparing its paths. It needs no torch."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from easydel.layers.attention import Attend
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.dropout import seeded
+from easydel.layers.init import Init
+from easydel.sharding.activations import ActivationSharding, fitting_spec, mesh_of
+from easydel.sharding.axes import DEFAULT_AXIS_NAMES, PartitionAxis
+from easydel.utils.enums import AttentionMechanisms
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    length: int = 45
+    batch: int = 2
+    heads: int = 4
+    key_heads: int = 2
+    head_size: int = 8
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+    padding: bool = False
+    packing: bool = False
+    spans: bool = False
+    bias: bool = False
+    dropout: float = 0.0
+    cached: int = 0  # tokens that are in the cache already
+    across: int = 0  # keys of another sequence
+    dtype: str = "float32"
+    precision: jax.lax.Precision | None = None
+    mesh: tuple[int, ...] | None = None
+
+    @property
+    def keys(self):
+        return self.across or (self.length + self.cached + 5 if self.cached else self.length)
+
+    def shapes(self, devices=None):
+        """Of q, k, v, the bias and the cache, laid out as a model lays them out."""
+        devices = jax.devices() if devices is None else devices
+        B, H, G, K, T, S = self.batch, self.heads, self.key_heads, self.head_size, self.length, self.keys
+
+        def shaped(shape, *wishes):
+            sharding = jax.sharding.SingleDeviceSharding(devices[0])
+            if self.mesh:
+                mesh = Mesh(np.array(devices[: np.prod(self.mesh)]).reshape(self.mesh), DEFAULT_AXIS_NAMES)
+                sharding = NamedSharding(mesh, fitting_spec(shape, wishes, mesh.shape) if wishes else PartitionSpec())
+            return jax.ShapeDtypeStruct(shape, self.dtype, sharding=sharding)
+
+        q, k = (shaped(each, ("fsdp", "dp"), "sp", "tp", None) for each in ((B, T, H, K), (B, self.across or T, G, K)))
+        cache = KeyValues(*[shaped((B, G, S, K))] * 2) if self.cached else None
+        return q, k, k, shaped((1, H, T, S)) if self.bias else None, cache
+
+    def inputs(self):
+        random = np.random.default_rng(0)
+        return jax.tree.map(
+            lambda x: jax.device_put(random.normal(size=x.shape).astype(x.dtype), x.sharding), self.shapes()
+        )
+
+    def masks(self):
+        B, T, S = self.batch, self.length, self.keys
+        rows, made = np.arange(B)[:, None], {}
+        if self.padding:  # the first row on the left, where queries see no key at all, and the rest on the right
+            made["key_mask"] = np.where(rows == 0, np.arange(S) >= S * 2 // 5, np.arange(S) < S - 3 * rows)
+        if self.packing:
+            made["segment_ids"] = (np.arange(T) + 7 * rows) * 3 // T
+        if self.spans:
+            made["span_ids"] = (np.arange(T) + rows) * 4 // T % 2 * (1 + np.arange(T) * 2 // T)
+        return jax.tree.map(jnp.asarray, made)
+
+    def layer(self, mechanism, platform=None):
+        def attend(q, k, v, bias, cache):
+            options = {name: getattr(self, name) for name in ("dropout", "causal", "window", "softcap")}
+            layer = Attend(1.5 / self.head_size**0.5, Init(nnx.Rngs(0), precision=self.precision), **options)
+            layer = seeded(layer, jax.random.key(0) if self.dropout else None)
+            context = Context(
+                ActivationSharding(mesh_of(q), PartitionAxis()),
+                AttentionMechanisms(mechanism),
+                offset=jnp.int32(self.cached) if self.cached else None,
+                platform=platform,
+                **self.masks(),
+            )
+            if not self.across:
+                return layer(q, k, v, context, cache, bias)[0]
+            mask = context.key_mask[:, None] if self.padding else jnp.ones((1, 1, 1), bool)
+            return layer.over(q, KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2)), mask, context, bias)
+
+        return attend
+
+    def with_gradients(self, mechanism, platform=None):
+        def run(*inputs):
+            out, pull_back = jax.vjp(self.layer(mechanism, platform), *inputs)
+            noise = jax.random.normal(jax.random.key(1), out.shape, out.dtype)
+            return out, pull_back(noise)
+
+        return jax.jit(run)
+
+    def results(self, mechanism):
+        return jax.device_get(self.with_gradients(mechanism)(*self.inputs()))
+
+    def check(self, mechanism):
+        """Every row and every gradient must be the plain path's on one device."""
+        close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
+        jax.tree.map(close, self.results(mechanism), _plain(dataclasses.replace(self, mesh=None)))
+
+
+@functools.cache
+def _plain(case):
+    return case.results("vanilla")

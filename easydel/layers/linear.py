@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from easydel.formats.quantized import QuantizedArray, product
+from easydel.formats.quantized import QuantizedArray
+from easydel.layers.few_rows import times_kernel, times_table
 from easydel.layers.init import FileForm, Init, ShapesOnly
 from easydel.sharding.axes import Dim
 from easydel.utils.tree import value_of
@@ -39,7 +40,7 @@ class Linear(nnx.Module):
         return {"kernel": FileForm("weight", None if self.fan_in_fan_out else (1, 0))}
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = product("...I,IO->...O", x, value_of(self.kernel), self.precision)
+        y = times_kernel(x, value_of(self.kernel), self.precision)
         return y if self.bias is None else y + value_of(self.bias).astype(x.dtype)
 
 
@@ -63,4 +64,4 @@ class Embed(nnx.Module):
         return jnp.where(((ids >= 0) & (ids < table.shape[0]))[..., None], rows, jnp.nan)
 
     def attend(self, x: jax.Array) -> jax.Array:
-        return product("...D,VD->...V", x, value_of(self.embedding), self.precision)
+        return times_table(x, value_of(self.embedding), self.precision)

@@ -1,0 +1,53 @@
+"""The CPU's forms of a product with few rows, against NumPy's in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from easydel.formats.quantized import Format, quantize_array
+from easydel.layers.few_rows import SMALLEST_WEIGHT, times_kernel, times_table
+
+STORED = {
+    "float32": lambda w, axis: jnp.asarray(w),
+    "bfloat16": lambda w, axis: jnp.asarray(w, jnp.bfloat16),
+    "int8": lambda w, axis: quantize_array(w, Format("8bit"), axis),
+    "nf4/64": lambda w, axis: quantize_array(w, Format("nf4", 64), axis),
+    "nf4/7": lambda w, axis: quantize_array(w, Format("nf4", 7), axis),
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [((1, 1), 288, 230), ((1,), 259, 257), ((3, 1), 288, 230)])
+def test_products_and_their_gradients(stored, rows, inputs, outputs):
+    assert inputs * outputs >= SMALLEST_WEIGHT
+    x, back, w = normal(*rows, inputs), normal(*rows, outputs), normal(inputs, outputs) / 16
+    kernel, table = STORED[stored](w, 0), STORED[stored](w.T, 1)
+
+    @jax.jit
+    def both(x, kernel, table):
+        y, pull = jax.vjp(lambda x: times_kernel(x, kernel, None), x)
+        return y, pull(back)[0], times_table(x, table, None)
+
+    exact = np.asarray(kernel).astype(np.float64)
+    for found, expected in zip(both(x, kernel, table), (x @ exact, back @ exact.T, x @ exact), strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, np.float32)
+        np.testing.assert_allclose(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "int8", "nf4/64"])
+def test_one_row_never_writes_the_weight_out_in_float32(stored):
+    kernel = STORED[stored](normal(512, 512), 0)
+    compiled = jax.jit(times_kernel, static_argnums=2).lower(normal(1, 512), kernel, None).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * kernel.size / 4
+
+
+def test_half_precision_rows_stay_so():
+    x, kernel = jnp.asarray(normal(1, 256), jnp.bfloat16), STORED["int8"](normal(256, 256) / 16, 0)
+    y = times_kernel(x, kernel, None)
+    assert y.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32(y), np.float32(x) @ np.asarray(kernel), rtol=2**-8, atol=1e-5)

@@ -14,11 +14,13 @@ from easydel.infra.loss_utils import LossConfig, LossMetrics, cross_entropy
 
 LOGITS_PER_DEVICE = 2**25  # in one chunk: 128 MiB of float32
 FEWEST_CHUNKS = 8  # a chunk needs several arrays of its size
+FEWEST_ROWS = 256  # on a device: each chunk reads the whole head, which fewer rows don't repay
 
 
 def chunk_count(shape: tuple[int, ...], vocab_size: int, devices: int = 1) -> int:
     """A power of two, so that it divides the usual lengths."""
-    needed = max(math.prod(shape) * vocab_size / devices / LOGITS_PER_DEVICE, FEWEST_CHUNKS)
+    rows = math.prod(shape) / devices
+    needed = max(rows * vocab_size / LOGITS_PER_DEVICE, min(FEWEST_CHUNKS, rows // FEWEST_ROWS), 2)
     return min(2 ** math.ceil(math.log2(needed)), shape[1])
 
 
@@ -43,10 +45,10 @@ def chunked_cross_entropy(
         x = jnp.pad(x, [(0, 0), (0, -T % chunks), *[(0, 0)] * (x.ndim - 2)], constant_values=filler)
         return jnp.moveaxis(x.reshape(B, -1, chunks, *x.shape[2:]), 2, 0)
 
-    def chunk_sums(weights: list[Any], hidden: jax.Array, rest: Any) -> tuple[jax.Array, jax.Array]:
+    def chunk_sums(weights: list[Any], hidden: jax.Array, rest: Any) -> tuple[jax.Array, Any]:
         targets, key = rest
         part = cross_entropy(head(weights, hidden, key), targets, summed)
-        return part.loss, jnp.stack([part.z_loss, part.weight_sum, part.accuracy * part.weight_sum])
+        return part.loss, (part.z_loss, part.weight_sum, part.accuracy * part.weight_sum)
 
     keys = None if dropout_key is None else jax.random.split(dropout_key, chunks)
     rest = split(targets, config.ignore_index), keys
@@ -78,7 +80,7 @@ def _sum_with_tangent(fn: Callable[..., Any], primals: Any, tangents: Any) -> An
     pairs += [] if isinstance(hidden_tangent, SymbolicZero) else [(hidden_grad, hidden_tangent)]
     tangent = sum((grad.astype(jnp.float32) * dot).sum() for grad, dot in pairs)
     loss, figures = jax.tree.map(lambda parts: parts.sum(0), sums)
-    return (loss, figures), (jnp.asarray(tangent, loss.dtype), jnp.zeros_like(figures))
+    return (loss, figures), (jnp.asarray(tangent, loss.dtype), jax.tree.map(jnp.zeros_like, figures))
 
 
 _sum_over_chunks.defjvp(_sum_with_tangent, symbolic_zeros=True)

@@ -52,4 +52,6 @@ class GatedMLP(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        # The backward pass then keeps only the two projections, which are a block's widest arrays.
+        gated = jax.checkpoint(lambda gate, up: self.act_fn(gate) * up)
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))

@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from easydel.formats.quantized import QuantizedArray
 from easydel.layers.few_rows import times_kernel, times_table
 from easydel.layers.init import FileForm, Init, ShapesOnly
+from easydel.layers.rolled import COSTLY
 from easydel.sharding.axes import Dim
 from easydel.utils.tree import value_of
 
@@ -40,7 +42,7 @@ class Linear(nnx.Module):
         return {"kernel": FileForm("weight", None if self.fan_in_fan_out else (1, 0))}
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = times_kernel(x, value_of(self.kernel), self.precision)
+        y = checkpoint_name(times_kernel(x, value_of(self.kernel), self.precision), COSTLY)
         return y if self.bias is None else y + value_of(self.bias).astype(x.dtype)
 
 

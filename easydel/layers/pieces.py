@@ -1,8 +1,10 @@
 """A model runs as a few compiled pieces, so that layers of equal structure compile once between them."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -35,11 +37,31 @@ def _canonical(structure: Any) -> Any:
     return structure
 
 
+_stand_in: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def standing_in(call: Callable[..., Any]) -> Iterator[None]:
+    """Within, a piece runs as `call(its jitted function, *args, **kwargs)`. Pieces inside that one run as usual."""
+    token = _stand_in.set(call)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
 def piece(fn: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
     """Compile `fn(module, ...)`. The result takes a `Packed` module first, and also a `dropout_key`."""
 
     def run(packed: Packed, *args: Any, dropout_key: jax.Array | None = None, **kwargs: Any) -> Any:
         return fn(seeded(packed.unpack(), dropout_key), *args, **kwargs)
 
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stand_in = _stand_in.get()
+        if stand_in is None or isinstance(args[0].arrays[0], jax.core.Tracer):
+            return jitted(*args, **kwargs)
+        return stand_in(jitted, *args, **kwargs)
+
     run.__name__ = fn.__name__.lstrip("_")  # what profiles and compile logs call it
-    return jax.jit(run, **jit_options)
+    jitted = jax.jit(run, **jit_options)
+    return call

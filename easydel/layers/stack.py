@@ -13,6 +13,7 @@ from flax import nnx
 from easydel.layers.cache import Cache
 from easydel.layers.context import Context
 from easydel.layers.pieces import Packed, piece
+from easydel.layers.rolled import is_rolling, roll
 from easydel.sharding.devices import pace
 from easydel.utils.enums import EasyDeLGradientCheckPointers
 from easydel.utils.frozen import static
@@ -126,6 +127,9 @@ class Stack:
             starts.append((self.blocks, hidden, context))
         context = context if on_report is None else dataclasses.replace(context, reports=True)
 
+        if is_rolling() and cache is None and not keep_block_inputs:
+            return Pass(self._rolled(hidden, context, dropout_key, on_report), None, ())
+
         run, block_inputs = _run_block_in_place if donate_cache else run_block, []
         for depth, block in enumerate(self.blocks):
             block_inputs += [hidden] if keep_block_inputs else []
@@ -139,6 +143,18 @@ class Stack:
         cache = None if cache is None else dataclasses.replace(cache, layers=tuple(entries))
         return Pass(hidden, cache, tuple(block_inputs))
 
+    def _rolled(self, hidden: jax.Array, context: Context, key: jax.Array | None, on_report: Any) -> jax.Array:
+        def apply(block: Packed, hidden: jax.Array, depth: jax.Array) -> tuple[jax.Array, Any]:
+            hidden, entry = run_block(block, hidden, context, cache=None, keep="", dropout_key=subkey(key, depth + 1))
+            return hidden, entry.value if isinstance(entry, Report) else None
 
-def subkey(key: jax.Array | None, index: int) -> jax.Array | None:
+        recompute_all = self.checkpointing == EasyDeLGradientCheckPointers.NOTHING_SAVEABLE
+        hidden, reports = roll(apply, self.blocks, hidden, recompute_all)
+        for report in reports:
+            if report is not None:
+                on_report(report)
+        return hidden
+
+
+def subkey(key: jax.Array | None, index: int | jax.Array) -> jax.Array | None:
     return None if key is None else jax.random.fold_in(key, index)

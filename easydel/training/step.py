@@ -11,7 +11,9 @@ from jax.sharding import NamedSharding
 
 from easydel.infra.base_state import EasyDeLState
 from easydel.infra.loss_utils import LossConfig
+from easydel.layers.rolled import rolling
 from easydel.sharding.activations import fitting_spec, no_ambient_mesh
+from easydel.sharding.devices import platform_of
 from easydel.utils import tree
 
 Batch = Mapping[str, Any]
@@ -20,12 +22,16 @@ Batch = Mapping[str, Any]
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class StepOptions:
-    """`dtype` and `gradient_checkpointing` override the model's own for the step alone."""
+    """`dtype` and `gradient_checkpointing` override the model's own for the step alone.
+
+    With `scan_layers`, equal blocks are the turns of a loop. None leaves it to `lower_train_step`: on TPUs they are.
+    """
 
     max_grad_norm: float | None = 1.0
     label_smoothing: float = 0.0
     dtype: str | None = None
     gradient_checkpointing: bool | str | None = None
+    scan_layers: bool | None = None
 
 
 class StepMetrics(NamedTuple):
@@ -51,7 +57,8 @@ def train_step(state: EasyDeLState, batch: Batch, options: StepOptions) -> tuple
     """One update from arrays of [microbatches, B, T]. If the loss or gradient isn't finite, the state is unchanged."""
 
     def loss_of(params: Any, microbatch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        metrics = summed_loss(state.merge(params), microbatch, options, key)
+        with rolling(bool(options.scan_layers)):
+            metrics = summed_loss(state.merge(params), microbatch, options, key)
         return metrics.loss, metrics.weight_sum
 
     def accumulate(total: Any, inputs: Any) -> tuple[Any, Any]:
@@ -77,6 +84,10 @@ def lower_train_step(state: EasyDeLState, batch: Batch, options: StepOptions) ->
     Call the result as `step(state.replace(graphother=None), state.graphother, batch)`. The first argument is donated
     and comes back updated; the frozen weights stay apart so that they are never copied.
     """
+    sharding = tree.sharding_of(state.graphstate)
+    on_tpu = (jax.default_backend() if sharding is None else platform_of(sharding)) == "tpu"
+    if options.scan_layers is None:
+        options = dataclasses.replace(options, scan_layers=on_tpu)
 
     def step(trained: EasyDeLState, frozen: Any, batch: Batch) -> tuple[EasyDeLState, StepMetrics]:
         updated, metrics = train_step(trained.replace(graphother=frozen), batch, options)

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from easydel.layers.kernels.operands import Operands, Scoring, round_up, tile_size
 from easydel.layers.kernels.split import Split
+from easydel.layers.rolled import COSTLY
 
 TILE = 512
 _LANES = 128  # every tile is a multiple of this
@@ -31,6 +32,7 @@ def splash(operands: Operands, scoring: Scoring, split: Split, *, interpret: boo
         attn_logits_soft_cap=scoring.softcap,
         head_shards=1,
         q_seq_shards=shards,
+        residual_checkpoint_name=COSTLY,
         interpret=interpret,
     )
     specs = split.mesh and kernel.manual_sharding_spec(NamedSharding(split.mesh, P(None, split.queries or None)))

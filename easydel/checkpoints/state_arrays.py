@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from easydel.sharding import hosts
 from easydel.sharding.devices import host_device
 from easydel.sharding.placement import as_sharding, to_host
 from easydel.utils import tree
@@ -44,19 +45,31 @@ def listing(pytree: Any) -> Listing:
     return {name: {"shape": list(leaf.shape), "dtype": leaf.dtype.name} for name, leaf in _stored(pytree).items()}
 
 
-def write_arrays(folder: Path, pytree: Any, float_dtype: Any = None) -> None:
-    """`float_dtype` applies to whole weights and moments, never to scalars or a quantized weight's scales."""
+def write_arrays(folder: Path, pytree: Any, float_dtype: Any = None, shared: bool = True) -> None:
+    """`float_dtype` applies to whole weights and moments, never to scalars or a quantized weight's scales.
+
+    Each host writes its own shards if the folder is `shared`. Otherwise the first one gathers and writes them all.
+    """
     import orbax.checkpoint as ocp  # it takes a second to import
 
     def dtype(name: str, leaf: Any) -> Any:
         return float_dtype if is_float(leaf.dtype) and leaf.ndim and not name.endswith("/scales") else None
 
-    arrays = {name: leaf for name, leaf in _stored(pytree).items() if leaf.size}
-    if arrays:
-        save_args = {_key(name): ocp.SaveArgs(dtype=dtype(name, leaf)) for name, leaf in arrays.items()}
-        item = {_key(name): leaf for name, leaf in arrays.items()}
-        with _quiet(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    def save(item: dict[str, Any], **options: Any) -> None:
+        with _quiet(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options), **options) as checkpointer:
             checkpointer.save(folder.resolve(), args=ocp.args.PyTreeSave(item, save_args=save_args))
+
+    arrays = {name: leaf for name, leaf in _stored(pytree).items() if leaf.size}
+    save_args = {_key(name): ocp.SaveArgs(dtype=dtype(name, leaf)) for name, leaf in arrays.items()}
+    if not arrays:
+        return
+    if jax.process_count() == 1 or (shared and all(map(hosts.spans_hosts, arrays.values()))):
+        return save({_key(name): leaf for name, leaf in arrays.items()})
+    first = jax.process_index() == 0
+    gathered = {_key(name): whole for name, whole in zip(arrays, map(to_host, arrays.values()), strict=True) if first}
+    with hosts.all_or_none():
+        if first:
+            save(gathered, multiprocessing_options=ocp.options.MultiprocessingOptions(active_processes={0}))
 
 
 def read_arrays(folder: Path, saved: Listing, like: Any, what: str) -> Any:

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from easydel.checkpoints import state_arrays
-from easydel.sharding.devices import wait_for_hosts
+from easydel.checkpoints.disks import Disks, send_folder
+from easydel.sharding import hosts
 from easydel.utils.errors import CheckpointError
 from easydel.utils.files import StrPath, atomic_files, finish_save, read_json, write_json
 
@@ -40,30 +39,25 @@ def write_state(
     float_dtype: Any = None,
     documents: Mapping[str, Any] | None = None,
 ) -> None:
-    """Replace the folder's state all at once. With several hosts, all must call this, and see the same folder."""
+    """Replace the folder's state all at once. With several hosts, all must call this, and every disk gets all of it."""
     listings = {name: state_arrays.listing(group) for name, group in groups.items()}
     whole = {"format_version": FORMAT_VERSION, **manifest, "arrays": listings}
-    with _staging(directory) as staging:
-        if jax.process_index() == 0:
-            (staging / ARRAYS).mkdir()
-            for name, content in {MANIFEST: whole, **(documents or {})}.items():
-                write_json(staging / name, content)
+    disks, name = Disks.of(directory), ""
+    with contextlib.ExitStack() as commit:
+        with hosts.all_or_none():
+            if disks.kept_here:
+                staging = commit.enter_context(atomic_files(directory, r"trainer_state\.json"))
+                (staging / ARRAYS).mkdir()
+                for file, content in {MANIFEST: whole, **(documents or {})}.items():
+                    write_json(staging / file, content)
+                name = staging.name
+        staging = Path(directory).expanduser() / hosts.gather(name)[disks.keeper]
         for name, group in groups.items():
-            state_arrays.write_arrays(staging / ARRAYS / name, group, float_dtype)
-
-
-@contextlib.contextmanager
-def _staging(directory: StrPath) -> Iterator[Path]:
-    """The first host's staging folder, on every host."""
-    with contextlib.ExitStack() as stack:
-        name = (
-            stack.enter_context(atomic_files(directory, r"trainer_state\.json")).name if not jax.process_index() else ""
-        )
-        if jax.process_count() > 1:
-            sent = multihost_utils.broadcast_one_to_all(np.frombuffer(name.encode().ljust(64), np.uint8))
-            name = np.asarray(sent, np.uint8).tobytes().decode().rstrip()
-        yield Path(directory).expanduser() / name
-    wait_for_hosts("write_state")
+            state_arrays.write_arrays(staging / ARRAYS / name, group, float_dtype, disks.shared)
+        if not disks.shared:
+            send_folder(0, staging if disks.kept_here else None)
+        with hosts.all_or_none():
+            commit.close()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Writing a model as transformers reads it: to a folder, to the Hub, or to a torch module."""
 
+import contextlib
 import fnmatch
 import re
 import shutil
@@ -16,7 +17,7 @@ import safetensors.numpy
 from easydel.checkpoints.peft_format import ADAPTER_CONFIG, ADAPTER_PICKLE, ADAPTER_WEIGHTS
 from easydel.checkpoints.source import Source
 from easydel.checkpoints.weight_files import EASYDEL, INDEX, SAFETENSORS, TORCH
-from easydel.sharding.devices import wait_for_hosts
+from easydel.sharding.hosts import all_or_none, gather, on_first_host
 from easydel.utils import tree
 from easydel.utils.errors import CheckpointError, warn
 from easydel.utils.files import StrPath, atomic_files, read_json, write_json
@@ -106,10 +107,9 @@ def save_folder(
     adapter: tuple[Mapping[str, Any], dict[str, np.ndarray]] | None = None,
 ) -> None:
     """Save JSON documents, tensors and a tokenizer (an object, or the `Source` to copy its files from) at once."""
-    if jax.process_index() > 0:
-        for _ in tensors:  # every host takes part in gathering; the first one writes
-            pass
-    else:
+    with on_first_host(directory, tensors) as writes:
+        if not writes:
+            return
         copies = {}
         if isinstance(tokenizer, Source) and not _has_tokenizer(Path(directory).expanduser(), documents[CONFIG]):
             copies = _find_tokenizer(tokenizer)
@@ -124,14 +124,13 @@ def save_folder(
                 shutil.copyfile(path, staging / name)
             if hasattr(tokenizer, "save_pretrained"):
                 tokenizer.save_pretrained(staging)
-    wait_for_hosts("save")
 
 
 def save_adapter_folder(directory: StrPath, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    if jax.process_index() == 0:
-        with atomic_files(directory, replaces=re.escape(ADAPTER_PICKLE)) as staging:
-            _write_adapter(staging, config, tensors)
-    wait_for_hosts("save")
+    with on_first_host(directory) as writes:
+        if writes:
+            with atomic_files(directory, replaces=re.escape(ADAPTER_PICKLE)) as staging:
+                _write_adapter(staging, config, tensors)
 
 
 def _write_adapter(folder: Path, config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
@@ -169,27 +168,36 @@ def _find_tokenizer(source: Source) -> dict[str, Path]:
 
 def upload(save: Callable[[str], None], repo_id: str, private: bool | None, token: Any, **commit: Any) -> str:
     """Make the repository if need be, and commit what `save` writes. Gives the commit's URL."""
+    api, first = huggingface_hub.HfApi(token=token), jax.process_index() == 0
     with tempfile.TemporaryDirectory() as folder:
-        if jax.process_index() > 0:
-            save(folder)
-            return ""
-        api = huggingface_hub.HfApi(token=token)
-        try:
-            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-            save(folder)
-            done = api.upload_folder(repo_id=repo_id, folder_path=folder, delete_patterns=list(_OLD_FILES), **commit)
-        except huggingface_hub.errors.HfHubHTTPError as error:
-            raise CheckpointError(
-                f"The Hub refused the upload to {repo_id}. Sign in with `hf auth login`, or pass a token= that may "
-                f"write. It said: {error}"
-            ) from error
-        return done.commit_url
+        with all_or_none(), _explaining_refusal(repo_id):
+            if first:
+                repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        save(folder)
+        with all_or_none(), _explaining_refusal(repo_id):
+            options = {"repo_id": repo_id, "folder_path": folder, "delete_patterns": list(_OLD_FILES), **commit}
+            url = api.upload_folder(**options).commit_url if first else ""
+    return gather(url)[0]
+
+
+@contextlib.contextmanager
+def _explaining_refusal(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        raise CheckpointError(
+            f"The Hub refused the upload to {repo_id}. Sign in with `hf auth login`, or pass a token= that may "
+            f"write. It said: {error}"
+        ) from error
 
 
 def to_torch(
-    documents: Mapping[str, Mapping[str, Any]], tensors: Iterator[tuple[str, np.ndarray]], **kwargs: Any
+    documents: Mapping[str, Mapping[str, Any]],
+    tensors: Iterator[tuple[str, np.ndarray]],
+    torch_class: Callable[[], Any] | None = None,
+    **kwargs: Any,
 ) -> Any:
-    """The transformers model that a saved folder would load as, without the folder."""
+    """The transformers model that a saved folder would load as, without the folder; or a `torch_class()`."""
     try:
         import torch
     except ImportError:
@@ -206,7 +214,7 @@ def to_torch(
     for name in [name for name in kwargs if name != "dtype" and hasattr(config, name)]:
         setattr(config, name, kwargs.pop(name))
     kwargs.setdefault("dtype", getattr(torch, settings["dtype"]))
-    model = getattr(transformers, settings["architectures"][0]).from_pretrained(
+    model = (torch_class() if torch_class else getattr(transformers, settings["architectures"][0])).from_pretrained(
         None, config=config, state_dict={key: convert(array) for key, array in tensors}, **kwargs
     )
     if GENERATION_CONFIG in documents:

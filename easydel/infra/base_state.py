@@ -107,6 +107,7 @@ class EasyDeLState:
         return nnx.merge(self.graphdef, *jax.tree.map(lambda array: array, (tree, self.graphother)))
 
     def merge_to_state(self, tree: Any) -> Self:
+        """The state with `tree` as its trainable parameters."""
         return self.replace(graphstate=tree)
 
     def _with_model(self, model: Any) -> Self:
@@ -218,6 +219,7 @@ class EasyDeLState:
         return self.replace(graphdef=model.graphdef, opt_state=place(self.opt_state, as_sharding(host_device())))
 
     def gather_state(self) -> Self:
+        """Make the weights and the optimizer's arrays whole on the host."""
         state = self.gather_model()
         return state if self.opt_state is None else state.gather_optimizer_state()
 
@@ -247,7 +249,7 @@ class EasyDeLState:
                 warn(f"{message} It is saved as it is.")
         stored_as = dtypes.float_dtype(float_dtype) if float_dtype else None
         write_state(save_directory, state_io.manifest_of(self), groups, stored_as)
-        if verbose and jax.process_index() == 0:
+        if verbose:
             size = format_bytes(tree.nbytes(groups))
             logger.info("Saved step %s to %s (%s in memory)", self.step, save_directory, size)
 
@@ -261,7 +263,7 @@ class EasyDeLState:
         else:
             state = state.replace(opt_state=None)
             state = state if self.tx is None else state.init_tx(self.tx)
-        if verbose and jax.process_index() == 0:
+        if verbose:
             logger.info("Loaded step %s from %s", saved["step"], load_directory)
         return state
 

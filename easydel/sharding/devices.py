@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.experimental import multihost_utils
 
 from easydel.utils.enums import EasyDeLBackends
 from easydel.utils.errors import warn
@@ -63,11 +62,6 @@ def pace(array: Any) -> None:
     sharding = sharding_of(array)
     if sharding is not None and len(sharding.device_set) > 1 and platform_of(sharding) == "cpu":
         array.block_until_ready()
-
-
-def wait_for_hosts(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
 
 
 def devices_of(backend: str | None) -> list[Any]:

@@ -9,7 +9,7 @@ import ipaddress
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -136,7 +136,14 @@ def all_or_none(together: bool = True) -> Iterator[None]:
         raise HostError(problem)
 
 
-def log_where(folder: Any) -> None:
-    """On a TPU pod, JAX's first process need not be the machine that is called worker 0."""
-    if jax.process_count() > 1:
-        logger.info("Wrote %s on %s", folder, socket.gethostname())
+@contextlib.contextmanager
+def on_first_host(path: Any, gathering: Iterable[Any] = ()) -> Iterator[bool]:
+    """Gives whether this host is the one to write `path`. Every host goes through all of `gathering`, come what may."""
+    with all_or_none():
+        try:
+            yield jax.process_index() == 0
+        finally:
+            for _ in gathering if jax.process_count() > 1 else ():
+                pass
+    if jax.process_count() > 1:  # on a TPU pod, JAX's first process need not be worker 0
+        logger.info("Wrote %s on %s", path, socket.gethostname())

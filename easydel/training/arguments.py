@@ -41,6 +41,7 @@ class TrainingArguments:
     max_length: int | None = None  # None for 1024, or the model's limit if that is less
     packing: bool = False
     dataset_text_field: str | None = None
+    dataset_per_host: bool = False  # each host gives its own part of the data, instead of all of it
     shuffle: bool = True
     dataloader_drop_last: bool = False
     seed: int = 42

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from easydel.infra.base_state import EasyDeLState
-from easydel.sharding.placement import place
+from easydel.sharding.placement import place, to_host
+from easydel.training.host_batches import join_rows
 from easydel.training.step import Batch, StepMetrics, StepOptions, batch_sharding, eval_step, lower_train_step
 from easydel.utils import tree
 
@@ -18,9 +19,10 @@ from easydel.utils import tree
 class Engine:
     """Each step reuses the memory of the state before it. Arrays that anyone else may hold are copied first."""
 
-    def __init__(self, state: EasyDeLState, options: StepOptions, donate: bool) -> None:
+    def __init__(self, state: EasyDeLState, options: StepOptions, donate: bool, per_host: bool = False) -> None:
         self.state = state
         self.options = options
+        self._per_host = per_host
         self._model = tree.shapes_of(state.model)
         self._lent = set() if donate else {"graphstate"}
         self._programs: dict[tuple[Any, ...], Any] = {}
@@ -34,6 +36,9 @@ class Engine:
         return self.state
 
     def place(self, batch: Batch, batch_dim: int = 0) -> Batch:
+        """From all of a batch's rows, or with `per_host` from this host's share of them."""
+        if self._per_host:
+            batch = {name: join_rows(own, batch_dim) for name, own in batch.items()}
         return {name: place(x, batch_sharding(self._model, x.shape, batch_dim)) for name, x in batch.items()}
 
     def prepare(self, batch: Batch) -> None:
@@ -55,7 +60,7 @@ class Engine:
         """`eval_step`'s sums over all of the batches."""
         model = self.state.model
         sums = (eval_step(model, self.place(batches.get(0, index)), self.options) for index in range(len(batches)))
-        return np.sum([np.asarray(part, np.float64) for part in sums], axis=0)
+        return np.sum([to_host(part).astype(np.float64) for part in sums], axis=0)
 
 
 def _shapes(batch: Batch) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """The training loop, for full fine-tuning, LoRA and QLoRA alike: it trains whatever the model hasn't frozen."""
 
 import dataclasses
-import functools
 import inspect
 import math
 from collections.abc import Iterable
@@ -12,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from easydel.checkpoints.state_arrays import listing
 from easydel.infra.base_state import EasyDeLState
 from easydel.infra.placing import check_runnable
+from easydel.sharding import hosts
 from easydel.sharding.activations import mesh_of, no_ambient_mesh
 from easydel.sharding.axes import mesh_axes
 from easydel.training.arguments import TrainingArguments, as_steps
 from easydel.training.callbacks import ProgressBar, TrainerControl, TrainerState
 from easydel.training.data import Batches
 from easydel.training.engine import Engine, uninterrupted
+from easydel.training.host_batches import HostBatches, joint_fingerprint, own_rows
 from easydel.training.optimizer import make_optimizer
 from easydel.training.run_folder import RunFolder
 from easydel.training.step import Batch, StepOptions
@@ -28,7 +30,7 @@ from easydel.utils import tree
 from easydel.utils.enums import TaskType
 from easydel.utils.errors import UnsupportedError, warn
 from easydel.utils.files import StrPath
-from easydel.utils.logs import logger
+from easydel.utils.logs import is_first_host, logger
 from easydel.utils.timers import Timer, Timers
 
 
@@ -69,10 +71,13 @@ class Trainer:
         self.processing_class = processing_class
         self.progress, self.control = TrainerState(), TrainerControl()
         self.timers = Timers(use_wandb=False, tensorboard_writer=None)  # where the last `train` spent its time
-        self.callbacks: list[Any] = [] if args.disable_tqdm or jax.process_index() else [ProgressBar()]
+        self.callbacks: list[Any] = [] if args.disable_tqdm or not is_first_host() else [ProgressBar()]
         for callback in callbacks or ():
             self.add_callback(callback)
 
+        self._together = hosts.spans_hosts(model)
+        self._per_host = self._together and args.dataset_per_host
+        self._check_hosts(model, eval_dataset is None)
         self._shapes, self._data_parallel = tree.shapes_of(model), _data_parallel(model)
         self._train_batches = None if train_dataset is None else self._batches(train_dataset, training=True)
         self._eval_batches = None if eval_dataset is None else self._batches(eval_dataset, training=False)
@@ -88,7 +93,20 @@ class Trainer:
             state = state.init_tx(tx)
         dtype = "bfloat16" if args.bf16 else None
         options = StepOptions(args.max_grad_norm, args.label_smoothing_factor, dtype, args.gradient_checkpointing)
-        self._engine, self._folder = Engine(state, options, donate), RunFolder(args)
+        self._engine, self._folder = Engine(state, options, donate, self._per_host), RunFolder(args)
+
+    def _check_hosts(self, model: Any, lacks_eval: bool) -> None:
+        if self._together:
+            own = ("output_dir", "disable_tqdm")
+            settings = {name: value for name, value in vars(self.args).items() if name not in own}
+            given = {"has_output_dir": self.args.output_dir is not None, "has_eval_dataset": not lacks_eval}
+            trained = hosts.digest(listing(model.graphstate))
+            hosts.agree("Give every host's Trainer the same arguments.", **settings, **given, trained_weights=trained)
+        elif jax.process_count() > 1:
+            warn(
+                f"This model is on one host's devices, so each of the {jax.process_count()} hosts trains a copy of its "
+                "own, and only the first one's is saved. Load it with auto_shard_model=True."
+            )
 
     @property
     def model(self) -> Any:
@@ -97,10 +115,12 @@ class Trainer:
 
     @property
     def state(self) -> EasyDeLState:
+        """The model with the optimizer's state and the step. Further training leaves it as it is."""
         return self._engine.lend_state()
 
     @property
     def history(self) -> pd.DataFrame:
+        """A row for each step that was logged or evaluated."""
         return self.progress.history
 
     def add_callback(self, callback: Any) -> None:
@@ -115,6 +135,8 @@ class Trainer:
         """Train to the last step: from a checkpoint (True for the latest), or else from where this Trainer is."""
         if self._train_batches is None:
             raise ValueError("The Trainer has nothing to train on. Give it a train_dataset.")
+        if self._together and any(hosts.gather(bool(resume_from_checkpoint))):
+            resume_from_checkpoint = resume_from_checkpoint or True  # this host's disk may be new
         if resume_from_checkpoint:
             self._engine.state, progress = self._folder.resume(resume_from_checkpoint, self._engine.state, self._data)
             self.progress = dataclasses.replace(progress, max_steps=self.progress.max_steps)
@@ -137,7 +159,7 @@ class Trainer:
         metrics = {"train_loss": loss, "train_runtime": runtime, "epoch": progress.epoch}
         return TrainOutput(progress.global_step, loss, metrics)
 
-    def _loop(self, batches: Batches) -> None:
+    def _loop(self, batches: Batches | HostBatches) -> None:
         progress, engine = self.progress, self._engine
         upcoming, tokens, since_log = self._batch(batches, progress.global_step), 0, Timer("since the last log")
         while progress.global_step < progress.max_steps and not self.control.should_training_stop:
@@ -233,29 +255,41 @@ class Trainer:
         self._notify("on_log", logs=dict(logs))
 
     def _notify(self, event: str, **details: Any) -> None:
-        for hook in filter(None, (getattr(callback, event, None) for callback in self.callbacks)):
-            # Handing out the model costs a copy of what is trained, so only hooks that ask get it.
-            model = {"model": self.model} if "model" in inspect.signature(hook).parameters else {}
-            hook(self.args, self.progress, self.control, trainer=self, **model, **details)
+        together = self._together and event != "on_train_end"  # an error may have brought this host there alone
+        with hosts.all_or_none(together):
+            for hook in filter(None, (getattr(callback, event, None) for callback in self.callbacks)):
+                # Handing out the model costs a copy of what is trained, so only hooks that ask get it.
+                model = {"model": self.model} if "model" in inspect.signature(hook).parameters else {}
+                hook(self.args, self.progress, self.control, trainer=self, **model, **details)
+        if together:  # a hook that goes by the clock or a signal decides on one host only
+            wishes = hosts.gather({name: bool(wish) for name, wish in dataclasses.asdict(self.control).items()})
+            vars(self.control).update({name: any(wish[name] for wish in wishes) for name in wishes[0]})
 
     # The data
 
-    def _batches(self, dataset: Any, training: bool) -> Batches:
-        args = self.args
-        make = functools.partial(make_batches, self._shapes, dataset, self.processing_class, args)
-        if not training:
-            rows = args.per_device_eval_batch_size * self._data_parallel
-            return make("eval_dataset", rows, packing=args.packing, shuffle=False)[0]
-        rows = args.per_device_train_batch_size * self._data_parallel * args.gradient_accumulation_steps
+    def _batches(self, dataset: Any, training: bool) -> Batches | HostBatches:
+        args, name = self.args, "train_dataset" if training else "eval_dataset"
+        size = "per_device_train_batch_size" if training else "per_device_eval_batch_size"
+        rows, parts = getattr(args, size) * self._data_parallel, args.gradient_accumulation_steps if training else 1
         seed = args.seed if args.data_seed is None else args.data_seed
-        order = {"packing": args.packing, "shuffle": args.shuffle, "seed": seed, "drop_last": args.dataloader_drop_last}
-        batches, length = make("train_dataset", rows, **order)
-        # All that decides which rows a step sees. A checkpoint records it, since resuming needs the same.
-        self._data: dict[str, Any] = {"rows_per_step": rows, "max_length": length, **order}
-        self._data["train_dataset"] = batches.examples.fingerprint
-        return batches
+        order: dict[str, Any] = {"packing": args.packing, "shuffle": training and args.shuffle}
+        order |= {"seed": seed, "drop_last": training and args.dataloader_drop_last}
+        with hosts.all_or_none(self._together):
+            own = parts * (own_rows(rows, size) if self._per_host else rows)
+            batches, length = make_batches(self._shapes, dataset, self.processing_class, args, name, own, **order)
+        fingerprint = batches.examples.fingerprint
+        if self._together:
+            fingerprint = joint_fingerprint(fingerprint, self._per_host, name)
+        if training:  # all that decides which rows a step sees; a checkpoint records it, since resuming needs the same
+            self._data: dict[str, Any] = {
+                "rows_per_step": parts * rows,
+                "max_length": length,
+                **order,
+                name: fingerprint,
+            }
+        return HostBatches(batches, order["drop_last"]) if self._per_host else batches
 
-    def _batch(self, batches: Batches, step: int) -> tuple[Batch, int]:
+    def _batch(self, batches: Batches | HostBatches, step: int) -> tuple[Batch, int]:
         """A step's microbatches on the devices, and the number of real tokens in them."""
         rows = batches.get(*divmod(step, len(batches)))
         split = (self.args.gradient_accumulation_steps, -1)

@@ -1,9 +1,8 @@
 """Rename a torch `state_dict` to this library's paths, and stream any state to one file and back."""
 
 import dataclasses
-import os
 import re
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from easydel.formats.quantized import Format, QuantizedArray
 from easydel.quantization.apply import quantize_weight
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.devices import host_device
+from easydel.sharding.hosts import on_first_host
 from easydel.sharding.placement import as_sharding, place
 from easydel.transform import leaves, stream
 from easydel.utils import dtypes, tree
@@ -179,15 +179,20 @@ def save_ckpt(train_state: Any, path: StrPath, gather_fns: Any = None, float_dty
             stored_as = dtype if dtype is not None and dtypes.is_float(leaf.dtype) else leaf.dtype
             stream.check_record(key, leaf.size * stored_as.itemsize)
     functions = _by_path(gather_fns, flat, "gather_fns")
-    # Every host takes part in gathering, and the first one writes.
-    with open(os.devnull, "wb") if jax.process_index() else atomic_file(path) as handle:
-        for number, (key, leaf) in enumerate(flat.items(), 1):
+
+    def gathered() -> Iterator[tuple[TreePath, bytes]]:
+        for key, leaf in flat.items():
             leaf = _cast(_apply(functions.get(key), leaf), dtype, join(key))
             try:
-                data = leaves.to_bytes(dtypes.to_numpy(leaf) if hasattr(leaf, "detach") else leaf)
+                yield key, leaves.to_bytes(dtypes.to_numpy(leaf) if hasattr(leaf, "detach") else leaf)
             except (TypeError, ValueError, OverflowError) as error:
                 raise TypeError(f"{join(key)} is a {type(leaf).__name__}, which can't be saved ({error}).") from None
-            stream.write_pair(handle, key, data, last=number == len(flat))
+
+    with on_first_host(path, pairs := gathered()) as writes:
+        if writes:
+            with atomic_file(path) as handle:
+                for number, (key, data) in enumerate(pairs, 1):
+                    stream.write_pair(handle, key, data, last=number == len(flat))
 
 
 def read_ckpt(

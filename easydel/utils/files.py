@@ -90,14 +90,27 @@ def finish_save(directory: Path) -> None:
     committed = directory / _COMMITTED
     if not committed.is_dir():
         return
-    if (committed / _OUTDATED).exists():
-        for file in sorted(committed.iterdir()):
-            if file.is_dir():
-                shutil.rmtree(directory / file.name, ignore_errors=True)
-            if file.name != _OUTDATED:
-                file.replace(directory / file.name)
-        for name in read_json(committed / _OUTDATED)["names"]:
-            outdated = directory / Path(name).name
-            if outdated.is_file():
-                outdated.unlink()
-    shutil.rmtree(committed)
+    with _turn_at(committed / _OUTDATED):
+        if (committed / _OUTDATED).exists():
+            for file in sorted(committed.iterdir()):
+                if file.is_dir():
+                    shutil.rmtree(directory / file.name, ignore_errors=True)
+                if file.name != _OUTDATED:
+                    file.replace(directory / file.name)
+            for name in read_json(committed / _OUTDATED)["names"]:
+                outdated = directory / Path(name).name
+                if outdated.is_file():
+                    outdated.unlink()
+            (committed / _OUTDATED).unlink()
+    shutil.rmtree(committed, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _turn_at(file: Path) -> Iterator[None]:
+    """Hosts that restart together all find the same unfinished save, and one would delete what another has moved."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):  # no locks here, or the file is gone because the work is done
+            import fcntl
+
+            fcntl.flock(stack.enter_context(file.open("r+b")), fcntl.LOCK_EX)
+        yield

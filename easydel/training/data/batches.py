@@ -56,13 +56,16 @@ class Batches:
     def __len__(self) -> int:
         return self._count
 
-    def get(self, epoch: int, index: int) -> dict[str, np.ndarray]:
-        """The arguments of `model.compute_loss`, as int32. Padding is on the right, with id 0 and segment 0."""
+    def width(self, epoch: int, index: int) -> int:
         check_count("epoch", epoch, least=0)
         if not 0 <= index < len(self):
             raise IndexError(f"There is no batch {index}: an epoch has {len(self)}.")
-        chosen = self._chosen(epoch, index)
-        width = next(width for width in self.widths if width >= self._lengths[chosen].max())
+        longest = self._lengths[self._chosen(epoch, index)].max(initial=0)
+        return next(width for width in self.widths if width >= longest)
+
+    def get(self, epoch: int, index: int, width: int = 0) -> dict[str, np.ndarray]:
+        """The arguments of `model.compute_loss`, as int32. Padding is on the right, with id 0 and segment 0."""
+        width, chosen = max(width, self.width(epoch, index)), self._chosen(epoch, index)
         names = ("input_ids", "attention_mask", "labels", *(("position_ids", "segment_ids") if self.packing else ()))
         batch = {name: np.zeros((self.batch_size, width), np.int32) for name in names}
         batch["labels"][:] = IGNORE
@@ -79,6 +82,21 @@ class Batches:
 
     def count_tokens(self, batch: dict[str, np.ndarray]) -> int:
         return int(batch["attention_mask"].sum())
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What another host's batches must have in common with these."""
+        return {"input_ids": "text"}
+
+    @property
+    def outline(self) -> dict[str, Any]:
+        """The sizes that `match` evens out."""
+        return {"count": self._count, "widths": list(map(int, self.widths))}
+
+    def match(self, outlines: list[dict[str, Any]], count: int) -> None:
+        """Take shapes that suit every host's rows, and give `count` batches, which past our own are wholly masked."""
+        self._count = count
+        self.widths = tuple(max((outline["widths"] for outline in outlines), key=max))
 
     def _chosen(self, epoch: int, index: int) -> np.ndarray:
         order = self._order

@@ -61,18 +61,33 @@ class RecordBatches(Batches):
         self.records, self._max_length = records, max_length
         if not records.padded:
             self.widths = (int(records.lengths.max()),)
+        self._shapes = {name: largest.shape for name, largest in records.largest.items()}
 
-    def get(self, epoch: int, index: int) -> Record:
+    @property
+    def columns(self) -> dict[str, Any]:
+        records = self.records
+        padded = records.ragged + (records.text if records.padded else ())
+        return {name: [x.dtype.name, x.ndim if name in padded else x.shape] for name, x in records.largest.items()}
+
+    @property
+    def outline(self) -> dict[str, Any]:
+        return super().outline | {"shapes": self._shapes}
+
+    def match(self, outlines: list[dict[str, Any]], count: int) -> None:
+        super().match(outlines, count)
+        for name in self._shapes:
+            self._shapes[name] = tuple(map(max, zip(*(outline["shapes"][name] for outline in outlines), strict=True)))
+
+    def get(self, epoch: int, index: int, width: int = 0) -> Record:
         """The arguments of `compute_loss`. Where labels aren't tokens, `example_mask` says which rows count."""
-        records, chosen = self.records, self._chosen(epoch, index)
-        width = next(width for width in self.widths if width >= self._lengths[chosen].max())
+        records, width, chosen = self.records, max(width, self.width(epoch, index)), self._chosen(epoch, index)
         batch = {}
         for name, largest in records.largest.items():
-            shape = largest.shape
+            shape = self._shapes[name]
             if name in records.text:
                 shape = (width,)
             elif name in records.ragged and largest.ndim == 1:
-                shape = (round_width(len(largest), self._max_length),)
+                shape = (round_width(shape[0], self._max_length),)
             column = batch[name] = np.full((self.batch_size, *shape), records.fill.get(name, 0), largest.dtype)
             for slot, number in enumerate(np.resize(chosen, self.batch_size)):
                 if (array := records.rows[number].get(name)) is not None:

@@ -1,0 +1,63 @@
+import threading
+
+import hypothesis
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import strategies as st
+from jax.sharding import NamedSharding, PartitionSpec
+
+import easydel as ed
+from easydel.checkpoints.stored import open_safetensors
+from easydel.sharding.placement import place
+from easydel.utils import files
+
+
+@hypothesis.given(st.lists(st.integers(1, 5), max_size=4), st.data())
+def test_any_box_of_any_transpose_reads_as_numpy_slices_it(tmp_path_factory, shape, data):
+    array, path = np.arange(np.prod(shape), dtype=np.int16).reshape(shape), tmp_path_factory.mktemp("box") / "file"
+    safetensors.numpy.save_file({"a": np.ones(3), "b": array}, path)
+    axes = data.draw(st.permutations(range(len(shape))))
+    box = tuple(tuple(sorted(data.draw(st.integers(0, shape[axis])) for _ in range(2))) for axis in axes)
+    expected = array.transpose(axes)[tuple(slice(*span) for span in box)]
+    np.testing.assert_array_equal(open_safetensors(path)["b"].unread.transpose(axes).read(box), expected, strict=True)
+
+
+@pytest.mark.parametrize("spec", [(), ("fsdp",), ("tp", ("dp", "fsdp"))])
+def test_each_value_is_read_once_however_many_devices_hold_it(tmp_path, spec):
+    array, parts = np.arange(96, dtype=np.float32).reshape(8, 12), []
+    safetensors.numpy.save_file({"a": array}, tmp_path / "file")
+    unread = open_safetensors(tmp_path / "file")["a"].unread.then(lambda part: parts.append(part.size) or part)
+    placed = place(unread, NamedSharding(ed.create_mesh((2, 2, 2, 1)), PartitionSpec(*spec)))
+    for shard in placed.addressable_shards:
+        np.testing.assert_array_equal(shard.data, array[shard.index])
+    assert parts == [array.size]
+
+
+def test_a_file_that_shrinks_while_it_is_loading_is_named(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones(64)}, path := tmp_path / "file")
+    tensors = open_safetensors(path)
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(ed.CheckpointError, match="file is damaged or cut short"):
+        tensors["a"].read()
+
+
+def test_hosts_that_find_one_unfinished_save_finish_it_once(tmp_path, monkeypatch):
+    """The first to come is held at the point where it clears the way for a folder, until the second has had time."""
+    with monkeypatch.context() as killed:
+        killed.setattr(files, "finish_save", lambda _: None)
+        with files.atomic_files(tmp_path) as staging:
+            (staging / "arrays").mkdir()
+            (staging / "arrays" / "data").write_text("new")
+    second, rmtree = threading.Thread(target=files.finish_save, args=[tmp_path]), files.shutil.rmtree
+
+    def slowly(*args, **options):
+        if second.ident is None:
+            second.start()
+            second.join(0.5)
+        rmtree(*args, **options)
+
+    monkeypatch.setattr(files.shutil, "rmtree", slowly)
+    files.finish_save(tmp_path)
+    second.join()
+    assert [file.read_text() for file in tmp_path.rglob("*") if file.is_file()] == ["new"]

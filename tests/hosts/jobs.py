@@ -1,0 +1,199 @@
+"""What each host runs: `python jobs.py JOB JSON-ARGUMENTS`. The result is pickled into the host's own folder."""
+
+import json
+import os
+import pickle
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import easydel as ed
+
+IDS = np.random.default_rng(0).integers(3, 257, (4, 12))
+# Of unequal lengths, so that a wrong mask or a wrong mean would show.
+ROWS = [{"input_ids": np.random.default_rng(n).integers(3, 257, 5 + n % 11).tolist()} for n in range(22)]
+NF4 = {"quantization_method": "nf4", "quantization_block_size": 16}
+
+
+def load(folder, auto=None, **options):
+    auto = auto or ed.AutoEasyDeLModelForCausalLM
+    return auto.from_pretrained(folder, **{"auto_shard_model": True, "verbose": False, **options})
+
+
+def whole(tree):
+    return jax.tree.map(ed.to_host, tree)
+
+
+def trainer_of(model, output_dir, rows_a_device, rows=ROWS, callbacks=(), **settings):
+    settings = {"max_steps": 4, "save_steps": 1, "learning_rate": 0.1, "optim": "sgd", "logging_steps": 1, **settings}
+    sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), rows_a_device)
+    args = ed.TrainingArguments(str(output_dir), **sizes, **settings)
+    return ed.Trainer(model, args, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
+
+
+def adapted(model):
+    return model.apply_lora_to_layers(2, "v_proj|down_proj", verbose=True, lora_dropout=0.1)
+
+
+def results_of(trainer):
+    return {
+        "losses": trainer.progress.losses,
+        "eval_loss": trainer.history.eval_loss.iloc[-1],
+        "weights": whole(jax.tree.leaves(trainer.model.graphstate)),
+    }
+
+
+def bytes_read():
+    """By this thread, as the kernel counts them."""
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+
+def count_reads(cases):
+    found = {}
+    for name, (folder, options) in cases.items():
+        load(folder, **options)  # imports read files too
+        before, model = bytes_read(), load(folder, **options)
+        found[name] = {"read": bytes_read() - before, "weights": whole(model.parameters)}
+    return found
+
+
+class Stall:
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3 and jax.process_index() == 1:
+            Path("stalled").touch()
+            time.sleep(600)
+
+
+def until_killed(folder, output_dir, cases):
+    Path("reads.pickle").write_bytes(pickle.dumps(count_reads(cases)))
+    trainer_of(
+        adapted(load(folder, **NF4)), output_dir, 1, callbacks=[Stall()], optim="adamw", learning_rate=1e-3
+    ).train()
+
+
+def resume_and_export(folder, output_dir, rows_a_device=1, **options):
+    model = adapted(load(folder, **NF4, verbose=True, **options))
+    steps = []
+
+    class Count:
+        def on_step_end(self, args, state, control, **_):
+            steps.append(state.global_step)
+
+    trainer = trainer_of(model, output_dir, rows_a_device, callbacks=[Count()], optim="adamw", learning_rate=1e-3)
+    trainer.train(ed.training.get_last_checkpoint(output_dir))
+    model = trainer.model
+    model.save_adapter(Path(output_dir, "adapter"))
+    model.unwrap_lora_to_layers().dequantize().save_pretrained(Path(output_dir, "folded"))
+    return results_of(trainer) | {"steps": steps, "tokens": model.generate(IDS, max_new_tokens=6).sequences}
+
+
+def full_fine_tune(folder, output_dir, rows_a_device=1, **options):
+    """An unbroken run, and its last two steps again from a checkpoint."""
+    model = load(folder, **options)
+    unbroken, resumed = (trainer_of(model, output_dir, rows_a_device, save_total_limit=3) for _ in range(2))
+    unbroken.train()
+    resumed.train(Path(output_dir, "checkpoint-2"))
+    return {"unbroken": results_of(unbroken), "resumed": results_of(resumed)}
+
+
+def classified(rows):
+    return [row | {"label": sum(row["input_ids"]) % 3} for row in rows]
+
+
+def own_data(folder, output_dir, shares, rows_a_device=1, per_host=True, **options):
+    """`shares` has each host's rows. Gives a language model's results, and a classifier's."""
+    rows, found = shares[jax.process_index()], []
+    settings = {"dataset_per_host": per_host, "shuffle": False, "max_steps": 3, "save_steps": 3}
+    with warnings.catch_warnings(action="ignore"):  # that the head is new
+        classifier = load(folder, ed.AutoEasyDeLModelForSequenceClassification, num_labels=3, **options)
+    for model, data in ((load(folder, **options), rows), (classifier, classified(rows))):
+        trainer = trainer_of(model, Path(output_dir, str(len(found))), rows_a_device, data, **settings)
+        trainer.train()
+        found.append(results_of(trainer))
+    return found
+
+
+def everything_else(folder, **options):
+    """Each call that has to read arrays which lie on other hosts too."""
+    from easydel.transform.easydel_transform import save_ckpt
+
+    model, batch = load(folder, **options), {"input_ids": IDS}
+    lora = model.apply_lora_to_layers(2, "v_proj")
+    lora = lora.merge_lora_params(
+        jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape), lora.split_lora_params())
+    )
+    lora.save_pretrained("both")
+    save_ckpt(lora.to_state(), "stream")
+    lora.gather_model().to_state().save_state("gathered")
+    lora.to_state().save_state("state")
+    opened = ed.AutoStateForCausalLM.from_pretrained("state", **{"auto_shard_model": True, **options})
+    errors = ed.quantization_error(model, "nf4", 16, batch=batch)
+    calibrated = model.quantize("nf4", 16, "layers/0/mlp", calibration=batch, verbose=False)
+    sampled = model.generate(IDS, max_new_tokens=4, do_sample=True, prng_key=3, output_logits=True)
+    return {
+        "logits": ed.to_host(model(IDS).logits),
+        "loss": float(model.compute_loss(**batch)[1].loss),
+        "sampled": sampled.sequences,
+        "sampled_logits": whole(sampled.logits),
+        "beams": model.generate(IDS, max_new_tokens=4, num_beams=2).sequences,
+        "uncached": model.generate(IDS, max_new_tokens=2, use_cache=False).sequences,
+        "kl": [errors.kl, *errors.table.relative_error],
+        "calibrated": ed.to_host(calibrated.parameters["model", "layers", 0, "mlp", "up_proj", "kernel"].scales),
+        "spectrum": ed.lora_spectrum(lora).table.norm.tolist(),
+        "resized": ed.to_host(lora.resize_lora(1)(IDS).logits),
+        "gathered": np.asarray(lora.gather_model()(IDS).logits),
+        "opened": ed.to_host(opened.model(IDS).logits),
+        "one_device": np.asarray(load(folder, sharding_axis_dims=(1, 1, 1, 1))(IDS).logits),
+        "described": [len(ed.explain_sharding(model).table), "step=0" in repr(opened), "Llama" in repr(model)],
+    }
+
+
+def mistakes(folder, other):
+    """What each mistake raises on this host. The hosts must stay in step through all of them."""
+    host, model = jax.process_index(), adapted(load(folder))
+    Path("a file").touch()
+    Path("absent" if host else "present").mkdir()
+
+    class FailsOnOneHost:
+        def on_train_begin(self, *_, **__):
+            1 / host
+
+    attempts = {
+        "missing weights": lambda: load([folder, Path("absent")][host]),
+        "other weights": lambda: load([folder, other][host]),
+        "other dtype": lambda: load(folder, param_dtype=["float32", "bfloat16"][host]),
+        "other rate": lambda: trainer_of(model, "run", 1, learning_rate=0.1 + host),
+        "other data": lambda: trainer_of(model, "run", 1, ROWS[host:]),
+        "same data": lambda: trainer_of(model, "run", 1, dataset_per_host=True),
+        "missing data": lambda: trainer_of(model, "run", 1, [ROWS, "rows.jsonl"][host]),
+        "callback": lambda: trainer_of(model, "run", 1, callbacks=[FailsOnOneHost()]).train(),
+        "other prompt": lambda: model.generate(IDS + host, max_new_tokens=2),
+        "other seed": lambda: model.generate(IDS, max_new_tokens=2, do_sample=True, prng_key=host),
+        "unwritable export": lambda: model.save_pretrained("a file"),
+        "unwritable state": lambda: model.to_state().save_state(["state", "a file"][host]),
+        "unsharded": lambda: trainer_of(model.gather_model(), "run", 1),
+    }
+    found = {}
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except Exception as error:
+            found[name] = f"{type(error).__name__}: {error}"
+
+    class StopsOnOneHost:
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = host == 1 and state.global_step == 2
+
+    found["stopped at"] = trainer_of(model, "run", 1, callbacks=[StopsOnOneHost()]).train().global_step
+    return found
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", ed.EasyDeLWarning)
+    ed.join_hosts(shutdown_timeout_seconds=int(os.environ["PATIENCE"]))
+    ed.simulate_devices(2)
+    Path("result.pickle").write_bytes(pickle.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

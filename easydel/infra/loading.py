@@ -47,7 +47,7 @@ def config_document(source: Source) -> dict[str, Any]:
     return read_json(source.require(CONFIG, "Every Hugging Face model has one."))
 
 
-def _has_adapter(source: Source) -> bool:
+def has_adapter(source: Source) -> bool:
     try:
         return source.find(ADAPTER_CONFIG) is not None
     except Unreachable:
@@ -56,7 +56,7 @@ def _has_adapter(source: Source) -> bool:
 
 def base_of(source: Source) -> Source:
     """The source itself, or if it holds only an adapter, the model that the adapter names."""
-    if source.find(CONFIG) or not _has_adapter(source):
+    if source.find(CONFIG) or not has_adapter(source):
         return source
     adapter = read_adapter_config(source)
     if not adapter.get("base_model_name_or_path"):
@@ -91,7 +91,7 @@ def load_weights(
         with timers("fetching"):
             weights = open_weights(base, from_torch, safe)
     if together:
-        _check_hosts_agree(model, weights, formats, _has_adapter(source))
+        _check_hosts_agree(model, weights, formats, has_adapter(source))
     weights = weights._replace(tensors=unpack(weights.tensors))
     if (fitted := model.fitted_to(weights.tensors)) is not model:
         model, formats = fitted, choose_formats(fitted)
@@ -127,7 +127,7 @@ def load_weights(
     model.origin = Untracked(Origin(base, reader.report))
     model.generation_config = _read_generation_config(base) or model.generation_config
     random = reader.report.initialized
-    if _has_adapter(source):
+    if has_adapter(source):
         model = load_adapter(model, source, safe)
         random = tuple(path for path in random if as_path(path) not in tree.find(model, tree.TRAINED))
     if random:

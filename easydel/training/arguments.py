@@ -37,6 +37,7 @@ class TrainingArguments:
     bf16: bool = False
     fp16: bool = False
     gradient_checkpointing: bool | None = None  # None leaves it to the model's config
+    scan_layers: bool | None = None  # equal blocks as one loop, which compiles once; None: on TPUs
 
     max_length: int | None = None  # None for 1024, or the model's limit if that is less
     packing: bool = False

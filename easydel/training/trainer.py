@@ -92,7 +92,9 @@ class Trainer:
             tx, self._schedule = make_optimizer(args, self.progress.max_steps, optimizers)
             state = state.init_tx(tx)
         dtype = "bfloat16" if args.bf16 else None
-        options = StepOptions(args.max_grad_norm, args.label_smoothing_factor, dtype, args.gradient_checkpointing)
+        options = StepOptions(
+            args.max_grad_norm, args.label_smoothing_factor, dtype, args.gradient_checkpointing, args.scan_layers
+        )
         self._engine, self._folder = Engine(state, options, donate, self._per_host), RunFolder(args)
 
     def _check_hosts(self, model: Any, lacks_eval: bool) -> None:

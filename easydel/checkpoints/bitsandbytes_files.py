@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,8 +18,6 @@ from easydel.utils.enums import EasyDeLQuantizationMethods as Method
 from easydel.utils.errors import CheckpointError, UnsupportedError
 
 _STATE = ".quant_state.bitsandbytes__"
-# GPT-2's Conv1D weights are (in, out) in plain files. Quantizing turns those layers into linear ones, (out, in).
-_CONV1D = re.compile(r"(^|\.)h\.\d+\.(attn|mlp)\.c_(attn|proj|fc)\.weight$")
 
 Tensors = dict[str, Stored]
 Take = Callable[[str, int], Stored]
@@ -59,14 +56,9 @@ def _unpack(origin: str, tensors: Tensors) -> Tensors:
             continue
         if key not in tensors:
             raise CheckpointError(f"{origin} has {name}, but not the codes that it describes, {key}.")
-        weight = read(key, tensors, take, origin)
-        tensors[key] = _transposed(weight) if _CONV1D.search(key) else weight
+        # Quantizing makes every layer a linear one, also GPT-2's Conv1D, which is (in, out) in plain files.
+        tensors[key] = dataclasses.replace(read(key, tensors, take, origin), outputs_first=True)
     return tensors
-
-
-def _transposed(weight: Stored) -> Stored:
-    unread = weight.unread and weight.unread.T
-    return dataclasses.replace(weight, shape=weight.shape[::-1], read=lambda: weight.read().T, unread=unread)
 
 
 def _nf4(key: str, tensors: Tensors, take: Take, origin: str) -> Stored:

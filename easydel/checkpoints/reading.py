@@ -66,7 +66,7 @@ class Reader:
         self._targets, self._std = tree.values(model), model.config.initializer_range
         self._keys = {respell(key, model.key_spellings): key for key in self._tensors}
         usual = native_key_map(model) if weights.native else key_map(model)
-        self.entries = {path: found for path, entry in usual.items() if (found := self._locate(entry))}
+        self.entries = {path: found for path, entry in usual.items() if (found := self._find(path, entry))}
         repeats = self._match_tied(weights.native)
         heads = [[path for path in usual if join(path, ".").startswith(f"{name}.")] for name in new_head]
         replaced = self._drop_misfits([path for head in heads for path in head], resize_head)
@@ -118,6 +118,13 @@ class Reader:
         if entry and array and is_float(array.dtype):
             return entry.from_file(array.then(lambda part: cast(part, self._model.param_dtype, entry.key)))
         return self.read(path)
+
+    def _find(self, path: TreePath, entry: Entry) -> Entry | None:
+        stand_in = entry._replace(key=respell(entry.key, getattr(self._model, "stand_ins", ())))
+        found = self._locate(entry) or self._locate(stand_in)
+        if found and path[-1] == "kernel" and self._tensors[found.key].outputs_first:
+            return found._replace(axes=(1, 0))
+        return found
 
     def _locate(self, entry: Entry) -> Entry | None:
         entry = entry._replace(key=respell(entry.key, self._model.key_spellings))

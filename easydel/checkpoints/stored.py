@@ -32,6 +32,7 @@ class Stored:
     read: Callable[[], Any]
     format: Format | None = None  # if it reads as a QuantizedArray
     unread: Any = None  # if parts can be read alone: a FileArray, or a QuantizedArray of them
+    outputs_first: bool = False  # a kernel that is (out, in), whatever its layer's plain files are
 
     @classmethod
     def of(cls, array: Any) -> "Stored":

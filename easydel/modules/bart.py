@@ -14,6 +14,7 @@ from easydel.layers.attention import Attend
 from easydel.layers.context import Context
 from easydel.layers.dropout import Dropout
 from easydel.layers.init import Init
+from easydel.layers.layer_drop import LayerDrop
 from easydel.layers.linear import Embed, Linear
 from easydel.layers.mlp import Activation
 from easydel.layers.norms import LayerNorm
@@ -29,6 +30,8 @@ NORM_EPSILON = 1e-5
 _POSITION_OFFSET = 2  # the table's first two rows are never read
 _VERSIONS = (r"(encoder|decoder)\.version$",)
 _LM_HEAD, _CLASSIFIER = (r"^lm_head\.", r"^final_logits_bias$"), (r"^classification_head\.",)
+# Even in an untied model, transformers 4 gives both sides the shared table, and saves it once.
+_SIDE_TABLES = ((r"(encoder|decoder)\.embed_tokens", "shared"),)
 
 
 class BartShapeConfig(EncoderDecoderConfig):
@@ -39,7 +42,6 @@ class BartShapeConfig(EncoderDecoderConfig):
         "num_attention_heads": "encoder_attention_heads",
         "num_hidden_layers": "encoder_layers",
     }
-    refused_in_training: ClassVar[tuple[str, ...]] = ("encoder_layerdrop", "decoder_layerdrop")
 
     vocab_size: int = 50265
     d_model: int = 1024
@@ -115,6 +117,7 @@ class BartLayer(Block):
         self.act = Activation(config.activation_function)
         self.activation_dropout = Dropout(config.activation_dropout)
         self.self_dropout, self.cross_dropout, self.mlp_dropout = (Dropout(config.dropout) for _ in range(3))
+        self.layer_drop = LayerDrop(rate) if (rate := getattr(config, f"{side}_layerdrop")) else None
 
     def __call__(self, x: jax.Array, context: Context, cache: LayerCache) -> tuple[jax.Array, Any]:
         def before(norm: LayerNorm, x: jax.Array) -> jax.Array:
@@ -123,7 +126,7 @@ class BartLayer(Block):
         def after(norm: LayerNorm, x: jax.Array) -> jax.Array:
             return context.sharding.hidden(x if self.norm_first else norm(x))
 
-        own, memory = cache or (None, None)
+        given, (own, memory) = x, cache or (None, None)
         attended, own = self.self_attn(before(self.self_attn_layer_norm, x), context, own)
         x = after(self.self_attn_layer_norm, x + self.self_dropout(attended))
         if self.decodes:
@@ -131,7 +134,8 @@ class BartLayer(Block):
             x = after(self.encoder_attn_layer_norm, x + self.cross_dropout(attended))
         with jax.named_scope("mlp"):
             mixed = self.fc2(self.activation_dropout(self.act(self.fc1(before(self.final_layer_norm, x)))))
-        return after(self.final_layer_norm, x + self.mlp_dropout(mixed)), own and (own, memory)
+        x = after(self.final_layer_norm, x + self.mlp_dropout(mixed))
+        return x if self.layer_drop is None else self.layer_drop.choose(given, x), own and (own, memory)
 
 
 def token_table(config: BartShapeConfig, init: Init) -> Embed:
@@ -159,6 +163,7 @@ class BartSide(Side):
 
 class _Bart(EncoderDecoder):
     decodes_its_input = True
+    stand_ins = _SIDE_TABLES
 
     def look_up(self, table: Embed, ids: jax.Array) -> jax.Array:
         return table(ids, self.dtype) * (self.config.d_model**0.5 if self.config.scale_embedding else 1)
@@ -218,6 +223,7 @@ class BartForSequenceClassification(SequenceClassifier):
     new_head = ("classification_head",)
     heads_and_routers = (r"^classification_head\b",)
     ignored_keys = _VERSIONS + _LM_HEAD
+    stand_ins = _SIDE_TABLES
 
     def build_head(self, init: Init) -> None:
         init = dataclasses.replace(init, std=self.config.init_std)

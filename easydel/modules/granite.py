@@ -1,5 +1,6 @@
 """Granite (IBM, 2024): Llama with constant factors on embeddings, attention scores, branches and logits."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,6 @@ from easydel.layers.context import Context
 from easydel.layers.init import Init
 from easydel.modules.decoder_classifier import DecoderClassifier
 from easydel.modules.llama import LlamaBlock, LlamaConfig, LlamaForCausalLM, LlamaModel
-from easydel.utils.errors import UnsupportedError
 
 
 @register_config("granite")
@@ -57,4 +57,14 @@ class GraniteForSequenceClassification(DecoderClassifier):
     trunk_class = GraniteModel
 
     def to_torch(self, **kwargs: Any) -> Any:
-        raise UnsupportedError("transformers has no Granite classifier. Keep this one with save_pretrained.")
+        return super().to_torch(torch_class=_torch_classifier, **kwargs)
+
+
+@functools.cache
+def _torch_classifier() -> type:
+    """transformers has no Granite classifier, but has the head that its other decoders share."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+    from transformers.models.granite.modeling_granite import GranitePreTrainedModel
+
+    bases = GenericForSequenceClassification, GranitePreTrainedModel
+    return type(GraniteForSequenceClassification.__name__, bases, {"__module__": __name__})

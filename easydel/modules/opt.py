@@ -14,6 +14,7 @@ from easydel.layers.cache import Cache, KeyValues
 from easydel.layers.context import Context
 from easydel.layers.dropout import Dropout
 from easydel.layers.init import Init
+from easydel.layers.layer_drop import LayerDrop
 from easydel.layers.linear import Embed, Linear
 from easydel.layers.mlp import Activation
 from easydel.layers.norms import LayerNorm
@@ -29,7 +30,7 @@ _FIRST_POSITION = 2  # the table's first two rows are not positions
 @register_config("opt")
 class OPTConfig(EasyDeLBaseConfig):
     aliases: ClassVar[Mapping[str, str]] = {"init_std": "initializer_range"}
-    refused: ClassVar[Mapping[str, Any]] = {"layerdrop": 0.0, "layer_norm_elementwise_affine": True}
+    refused: ClassVar[Mapping[str, Any]] = {"layer_norm_elementwise_affine": True}
 
     vocab_size: int = 50272
     hidden_size: int = 768
@@ -44,6 +45,7 @@ class OPTConfig(EasyDeLBaseConfig):
     enable_bias: bool = True
     dropout: float = 0.1
     attention_dropout: float = 0.0
+    layerdrop: float = 0.0
     tie_word_embeddings: bool = True
     pad_token_id: int | None = 1
     bos_token_id: int | None = 2
@@ -91,6 +93,7 @@ class OPTBlock(Block):
         self.final_layer_norm = LayerNorm(D.size, _EPS, init)
         self.act, self.dropout = Activation(config.activation_function), Dropout(config.dropout)
         self.norms_first = config.do_layer_norm_before
+        self.layer_drop = LayerDrop(config.layerdrop) if config.layerdrop else None
 
     @jax.named_scope("mlp")
     def mlp(self, x: jax.Array) -> jax.Array:
@@ -98,11 +101,13 @@ class OPTBlock(Block):
 
     def __call__(self, x: jax.Array, context: Context, cache: KeyValues | None) -> tuple[jax.Array, KeyValues | None]:
         attended, cache = self.self_attn(self.self_attn_layer_norm(x) if self.norms_first else x, context, cache)
-        x = context.sharding.hidden(x + attended)
+        given, x = x, context.sharding.hidden(x + attended)
         if self.norms_first:
-            return x + self.mlp(self.final_layer_norm(x)), cache
-        x = self.self_attn_layer_norm(x)
-        return self.final_layer_norm(x + self.mlp(x)), cache
+            x += self.mlp(self.final_layer_norm(x))
+        else:
+            x = self.self_attn_layer_norm(x)
+            x = self.final_layer_norm(x + self.mlp(x))
+        return x if self.layer_drop is None else self.layer_drop.choose(given, x), cache
 
 
 class OPTDecoder(nnx.Module):

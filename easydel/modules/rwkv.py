@@ -28,8 +28,6 @@ _NOTHING = -1e38  # the exponent of an empty sum
 
 @register_config("rwkv")
 class RwkvConfig(EasyDeLBaseConfig):
-    """`rescale_every` needs no field: transformers halves activations to fit float16, and the norms undo that."""
-
     aliases: ClassVar[Mapping[str, str]] = {"max_position_embeddings": "context_length"}
 
     vocab_size: int = 50277
@@ -39,6 +37,7 @@ class RwkvConfig(EasyDeLBaseConfig):
     intermediate_size: int | None = None
     num_hidden_layers: int = 32
     layer_norm_epsilon: float = 1e-5
+    rescale_every: int = 6  # layers, after which the activations are halved so as to fit float16; 0 for never
     bos_token_id: int | None = 0
     eos_token_id: int | Sequence[int] | None = 0
 
@@ -116,7 +115,9 @@ class RwkvTimeMix(nnx.Module):
         return Sums(zeros, zeros, zeros + _NOTHING)
 
     @jax.named_scope("time_mix")
-    def __call__(self, x: jax.Array, before: jax.Array, tokens: Tokens, sums: Sums) -> tuple[jax.Array, Sums]:
+    def __call__(
+        self, x: jax.Array, before: jax.Array, tokens: Tokens, sums: Sums, shrink: float = 1
+    ) -> tuple[jax.Array, Sums]:
         keys = self.key(_mix(x, before, self.time_mix_key)).astype(jnp.float32)
         values = self.value(_mix(x, before, self.time_mix_value)).astype(jnp.float32)
         gate = jax.nn.sigmoid(self.receptance(_mix(x, before, self.time_mix_receptance)))
@@ -130,7 +131,7 @@ class RwkvTimeMix(nnx.Module):
 
         by_time = jax.tree.map(lambda array: array.swapaxes(0, 1)[:, :, None], (keys, values, tokens))
         sums, averages = jax.lax.scan(step, sums, by_time)
-        return self.output(gate * averages[:, :, 0].swapaxes(0, 1).astype(x.dtype)), sums
+        return self.output(gate * (shrink * averages[:, :, 0]).swapaxes(0, 1).astype(x.dtype)), sums
 
 
 class RwkvChannelMix(nnx.Module):
@@ -142,9 +143,10 @@ class RwkvChannelMix(nnx.Module):
         self.receptance = Linear(D, Dim(D.size, "mlp"), init, bias=False)
 
     @jax.named_scope("channel_mix")
-    def __call__(self, x: jax.Array, before: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, before: jax.Array, shrink: float = 1) -> jax.Array:
         gate = jax.nn.sigmoid(self.receptance(_mix(x, before, self.time_mix_receptance)))
-        return gate * self.value(jnp.square(jax.nn.relu(self.key(_mix(x, before, self.time_mix_key)))))
+        inner = jax.nn.relu(self.key(_mix(x, before, self.time_mix_key)))
+        return gate * self.value(shrink * inner * inner)
 
 
 class RwkvBlock(Block):
@@ -154,6 +156,10 @@ class RwkvBlock(Block):
         self.attention = RwkvTimeMix(config, init)
         self.ln2 = LayerNorm(config.hidden_size, config.layer_norm_epsilon, init)
         self.feed_forward = RwkvChannelMix(config, init)
+        # Each branch shrinks as the activations have. The norms undo it all, but for their epsilon.
+        every = config.rescale_every
+        self.shrink = 0.5 ** (depth // every) if every > 0 else 1.0
+        self.halves = every > 0 and (depth + 1) % every == 0
 
     def __call__(self, x: jax.Array, context: Context, cache: Memory | None) -> tuple[jax.Array, Memory | None]:
         tokens, zeros = Tokens.of(context, *x.shape[:2]), jnp.zeros_like(x[:, :1])
@@ -162,13 +168,14 @@ class RwkvBlock(Block):
 
         normed = self.ln1(x)
         before, time_input = tokens.shift(normed, memory.time_input)
-        mixed, sums = self.attention(normed, before, tokens, memory.sums)
+        mixed, sums = self.attention(normed, before, tokens, memory.sums, self.shrink)
         x = context.sharding.hidden(x + mixed)
 
         normed = self.ln2(x)
         before, channel_input = tokens.shift(normed, memory.channel_input)
         memory = jax.tree.map(context.sharding.hidden, Memory(time_input, channel_input, sums))
-        return x + self.feed_forward(normed, before), memory if cache or context.capacity else None
+        x += self.feed_forward(normed, before, self.shrink)
+        return x / 2 if self.halves else x, memory if cache or context.capacity else None
 
 
 @register_module(TaskType.BASE_MODULE, RwkvConfig)

@@ -14,19 +14,23 @@ from easydel.infra.factory import TaskType, register_config, register_module
 from easydel.layers.conv import Conv1d
 from easydel.layers.dropout import Dropout
 from easydel.layers.init import Init
+from easydel.layers.inputs import as_mask
 from easydel.layers.linear import Embed
 from easydel.layers.mlp import ACTIVATIONS
 from easydel.layers.norms import LayerNorm
-from easydel.layers.stack import Block
+from easydel.layers.stack import Block, subkey
 from easydel.modules import whisper_generation
 from easydel.modules.bart import NORM_EPSILON, BartLayer, BartShapeConfig, token_table
-from easydel.modules.encoder_decoder import EncoderDecoder
+from easydel.modules.encoder_decoder import Decoded, EncoderDecoder
 from easydel.modules.encoder_decoder_call import check_encoded
 from easydel.modules.encoder_decoder_layers import Side
 from easydel.modules.encoder_decoder_lm import Seq2SeqLM
+from easydel.modules.whisper_augment import spec_augment
 from easydel.modules.whisper_timestamps import FRAMES_PER_POSITION
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.axes import Dim
+
+_AUGMENT = 4  # a dropout key's index that neither side has
 
 
 @register_config("whisper")
@@ -37,7 +41,6 @@ class WhisperConfig(BartShapeConfig):
         **BartShapeConfig.aliases,
         "max_position_embeddings": "max_target_positions",
     }
-    refused_in_training = (*BartShapeConfig.refused_in_training, "apply_spec_augment")
 
     vocab_size: int = 51865
     num_mel_bins: int = 80
@@ -52,6 +55,12 @@ class WhisperConfig(BartShapeConfig):
     max_target_positions: int = 448
     dropout: float = 0.0
     apply_spec_augment: bool = False
+    mask_time_prob: float = 0.05
+    mask_time_length: int = 10
+    mask_time_min_masks: int = 2
+    mask_feature_prob: float = 0.0
+    mask_feature_length: int = 10
+    mask_feature_min_masks: int = 0
     pad_token_id: int | None = 50256
     bos_token_id: int | None = 50256
     eos_token_id: int | Sequence[int] | None = 50256
@@ -128,8 +137,19 @@ class _Whisper(EncoderDecoder):
             inputs = {"inputs_embeds": inputs["input_features"].swapaxes(1, 2)}
         return super().begin(inputs, cache, capacity)
 
+    def run(self, batch: Mapping[str, Any]) -> Decoded:
+        batch = dict(batch)
+        mask, key = batch.pop("attention_mask", None), subkey(batch.get("dropout_key"), _AUGMENT)
+        if key is not None and self.config.apply_spec_augment and "input_features" in batch:
+            features = batch["input_features"]
+            mask = None if mask is None else as_mask(mask, features.shape[::2])
+            batch["input_features"] = spec_augment(features, mask, key, self.config)
+        return super().run(batch)
+
     def check_encoder_inputs(self, batch: dict[str, Any]) -> None:
-        batch.pop("attention_mask", None)  # Whisper learned to hear its padding; only long audio needs the mask
+        # Whisper learned to hear its padding. Only long audio and SpecAugment need the mask.
+        if not self.config.apply_spec_augment or "encoder_outputs" in batch:
+            batch.pop("attention_mask", None)
         if "encoder_outputs" in batch:
             return check_encoded(batch, self.config)
         features = whisper_generation.check_features(batch.get("input_features"), self.config)

@@ -103,8 +103,9 @@ CONFIGS = {
         {**LLAMA, **EXPERTS, "decoder_sparse_step": 2, "norm_topk_prob": True, "attention_bias": True},
     ],
     "rwkv": [
-        {**SIZE, "intermediate_size": 48, "layer_norm_epsilon": 0.01},
+        {**SIZE, "intermediate_size": 48, "layer_norm_epsilon": 0.01, "rescale_every": 1},
         {**SIZE, "rescale_every": 0, "tie_word_embeddings": True},
+        {**SIZE, "num_hidden_layers": 5, "rescale_every": 2, "layer_norm_epsilon": 0.1},
     ],
 }
 

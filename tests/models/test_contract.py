@@ -128,11 +128,7 @@ def test_an_export_opens_in_transformers(subject, tmp_path):
 
 @over(FIRST)
 def test_to_torch_matches(subject):
-    if subject.case.reference_class:
-        with pytest.raises(ed.UnsupportedError, match="transformers has no"):
-            subject.model.to_torch()
-    else:
-        subject.assert_same(subject.theirs(subject.model.to_torch(attn_implementation="eager")))
+    subject.assert_same(subject.theirs(subject.model.to_torch(attn_implementation="eager")))
 
 
 @over([case for case in {c.model_type: c for c in FIRST[::-1]}.values() if ("base-module", case.model_type) in MODULES])

@@ -11,7 +11,7 @@ import transformers
 import easydel as ed
 from contract.decoders import CASES, CONFIGS, LONGROPE
 from easydel.infra.factory import config_class
-from tiny import Tiny, assert_close, token_ids
+from tiny import Tiny, assert_close, load, token_ids
 
 BY_NAME = {str(case): case for case in CASES}
 
@@ -87,7 +87,6 @@ def test_version_4_spellings_mean_what_they_do_in_transformers(family, older):
         ("mistral", {"sliding_window": 0}, ValueError),
         ("phi", {"tie_word_embeddings": True}, ed.UnsupportedError),
         ("phi", {"partial_rotary_factor": 2.0}, ValueError),
-        ("opt", {"layerdrop": 0.1}, ed.UnsupportedError),
         ("opt", {"layer_norm_elementwise_affine": False}, ed.UnsupportedError),
         ("mixtral", {"num_experts_per_tok": 9}, ValueError),
     ],
@@ -116,6 +115,20 @@ def test_vectors_continue_a_padded_cache(name, tmp_path):
     vectors = tiny.model.get_input_embeddings()(ids[:, 9:], np.float32)
     rest = tiny.model(inputs_embeds=vectors, attention_mask=mask, past_key_values=cache)
     assert_close(rest.logits, tiny.logits(ids, attention_mask=mask)[:, 9:])
+
+
+@pytest.mark.full
+def test_rwkv_halves_its_activations_to_fit_float16(tmp_path):
+    def loud(model):
+        for block in model.rwkv.blocks[3:]:
+            block.feed_forward.value.weight.data *= 10000
+
+    sizes = {"num_hidden_layers": 6, "rescale_every": 1}
+    case = BY_NAME["rwkv-causal_lm-0"]
+    dataclasses.replace(case, config=case.config | sizes, prepare=loud).reference().save_pretrained(tmp_path)
+    ids = token_ids()
+    assert not np.isfinite(load(tmp_path, rescale_every=0).half()(ids).logits).all()
+    assert_close(load(tmp_path).half()(ids).logits, load(tmp_path)(ids).logits, 0.05)
 
 
 @pytest.mark.full

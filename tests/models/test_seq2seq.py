@@ -1,5 +1,6 @@
 """T5 and BART against transformers, beyond what the contract test asks of every family."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -197,10 +198,16 @@ def test_bad_input_is_named(pair, family, call, message):
         call(pair(family)[0])
 
 
-def test_layerdrop_loads_but_does_not_train(pair, tmp_path):
-    pair("bart")[1].save_pretrained(tmp_path)
-    with pytest.raises(ed.UnsupportedError, match="Training with encoder_layerdrop"):
-        load(tmp_path, encoder_layerdrop=0.1)(**TEXT, dropout_key=jax.random.key(0))
+def test_an_untied_bart_whose_file_has_one_table_gives_each_side_a_copy(pair, tmp_path):
+    """transformers 4 saves it so."""
+    reference = copy.deepcopy(pair("bart", "untied")[1])
+    for side in (reference.model.encoder, reference.model.decoder):
+        side.embed_tokens.weight.data = reference.model.shared.weight.data.clone()
+    kept = {key: value for key, value in reference.state_dict().items() if "embed_tokens" not in key}
+    reference.save_pretrained(tmp_path, state_dict=kept)
+    expected = run(reference, **TEXT, **DECODER).logits
+    assert_close(load(tmp_path)(**TEXT, **DECODER).logits, expected)
+    assert_close(run(load(tmp_path).to_torch(), **TEXT, **DECODER).logits, expected)
 
 
 def assert_near(ours, theirs):

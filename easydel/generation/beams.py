@@ -1,4 +1,4 @@
-"""Beam search, with transformers' rules for ranking and stopping.
+"""Beam search, with transformers' rules for ranking, stopping and sampling.
 
 The device chooses which beams go on, which needs nothing from the host. The host follows a step behind, and keeps
 the texts that have ended.
@@ -13,7 +13,7 @@ import numpy as np
 
 from easydel.generation.decoding import Decoding, LanguageModel, Progress
 from easydel.generation.options import Options
-from easydel.generation.sampling import Sampler
+from easydel.generation.sampling import Sampler, keep_highest
 from easydel.layers.pieces import piece
 
 # The total of a beam that only repeats another. It is finite, so that its tokens still come from the model.
@@ -45,9 +45,9 @@ def first_totals(prompts: int, beams: int) -> np.ndarray:
     return np.tile(np.where(np.arange(beams) == 0, 0, _SPARE).astype(np.float32), (prompts, 1))
 
 
-def beam_steps(decoding: Decoding, sampler: Sampler, count: int) -> Iterator[BeamStep]:
+def beam_steps(decoding: Decoding, sampler: Sampler, count: int, key: Any = None) -> Iterator[BeamStep]:
     for _ in range(count):
-        step, parents = decoding.step(_advance_beams, sampler)
+        step, parents = decoding.step(_advance_beams, sampler, key)
         decoding.reorder(parents)
         yield step
 
@@ -90,14 +90,25 @@ def results(searches: list[Search], options: Options) -> tuple[np.ndarray, np.nd
     return tokens, np.array([hypothesis.score for hypothesis in chosen], np.float32)
 
 
+def _drawn(totals: jax.Array, count: jax.Array, key: jax.Array) -> jax.Array:
+    """Only `count` of a prompt's candidates, drawn without replacement: those that are highest under Gumbel noise."""
+    noisy = (totals + jax.random.gumbel(key, totals.shape)).reshape(len(totals), -1)
+    kept = keep_highest(noisy, jnp.ones_like(noisy), count) > -jnp.inf
+    return jnp.where(kept.reshape(totals.shape), totals, -jnp.inf)
+
+
 @piece
 def _advance_beams(
-    model: LanguageModel, hidden: jax.Array, progress: Progress, sampler: Sampler
+    model: LanguageModel, hidden: jax.Array, progress: Progress, sampler: Sampler, key: Any
 ) -> tuple[Progress, dict[str, Any], tuple[BeamStep, jax.Array]]:
     whole, (B, N) = model.activation_sharding.whole, progress.state.shape
     logits = model.logits(hidden)[:, 0].astype(jnp.float32)
     scores = progress.scores(sampler, jax.nn.log_softmax(logits))
     totals = progress.state[..., None] + scores.reshape(B, N, -1)
+    if sampler.fewest_kept is not None:
+        totals = _drawn(
+            totals, N * sampler.fewest_kept, jax.random.fold_in(jax.random.wrap_key_data(key), progress.step)
+        )
 
     def highest(totals: jax.Array) -> Beams:
         values, flat = jax.lax.top_k(totals.reshape(B, -1), N)

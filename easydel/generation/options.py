@@ -86,12 +86,14 @@ class Options:
             raise ValueError(f"temperature must be above 0, not {self.temperature!r}. For greedy, use do_sample=False.")
         if not (isinstance(self.early_stopping, bool) or self.early_stopping == "never"):
             raise ValueError(f"early_stopping must be True, False or 'never', not {self.early_stopping!r}.")
-        if self.num_beams > 1 and self.do_sample:
-            raise UnsupportedError("Beam search does not sample. Pass do_sample=False, or num_beams=1.")
+        if self.num_return_sequences > self.num_beams > 1:
+            raise ValueError(
+                f"num_return_sequences={self.num_return_sequences} needs at least as many beams: "
+                f"num_beams={self.num_beams} finds only so many."
+            )
         if self.num_return_sequences > self.num_beams and not self.do_sample:
             raise ValueError(
-                f"num_return_sequences={self.num_return_sequences} needs do_sample=True, or at least as many beams: "
-                f"num_beams={self.num_beams} finds only so many."
+                f"num_return_sequences={self.num_return_sequences} needs do_sample=True, or as many beams."
             )
 
     @property

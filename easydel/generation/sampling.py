@@ -36,6 +36,7 @@ class Sampler:
     rule: Rule | None
     no_repeat_ngram_size: int = static()
     do_sample: bool = static()
+    fewest_kept: jax.Array | None = None  # when beams sample: tokens that no filter removes, so that each can go on
 
     @classmethod
     def of(
@@ -67,6 +68,9 @@ class Sampler:
             "forced": tuple((np.int32(step), marked(ids)) for step, ids in forced if ids),
             "rule": rule,
         }
+        if options.do_sample and options.num_beams > 1:
+            kept = arrays["fewest_kept"] = np.float32(max(2, 1 + len(options.eos_token_id)))
+            arrays["top_k"] = np.maximum(np.float32(options.top_k or np.inf), kept)
         size = int(options.no_repeat_ngram_size)
         return cls(**jax.device_put(arrays), no_repeat_ngram_size=size, do_sample=bool(options.do_sample))
 
@@ -90,9 +94,12 @@ class Sampler:
         if not self.do_sample:
             return scores
         scores = scores / self.temperature
-        scores = keep_highest(scores, jnp.ones_like(scores), self.top_k)
+        scores = top = keep_highest(scores, jnp.ones_like(scores), self.top_k)
         scores = keep_highest(scores, jax.nn.softmax(scores), jnp.maximum(self.top_p, 1e-30))
-        return jnp.where(scores >= scores.max(axis=-1, keepdims=True) + jnp.log(self.min_p), scores, -jnp.inf)
+        scores = jnp.where(scores >= scores.max(axis=-1, keepdims=True) + jnp.log(self.min_p), scores, -jnp.inf)
+        if self.fewest_kept is None:
+            return scores
+        return jnp.maximum(scores, keep_highest(top, jnp.ones_like(top), self.fewest_kept))
 
     def choose(self, scores: jax.Array, key: jax.Array) -> jax.Array:
         chosen = jax.random.categorical(key, scores) if self.do_sample else scores.argmax(axis=-1)

@@ -1,5 +1,7 @@
 """Beam search, n-gram blocking, forced tokens, and prompts that carry more than tokens."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +54,28 @@ def test_constraints_equal_transformers(llama, length, options):
     np.testing.assert_array_equal(llama.model.generate(ids, **options).sequences, llama.generate(ids, **options))
 
 
+@pytest.mark.parametrize("filters", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1.0}], ids=str)
+def test_sampled_beams_equal_transformers_where_the_filters_leave_nothing_to_chance(llama, filters):
+    """Each beam keeps two tokens, and two are drawn for each beam."""
+    options = {"num_beams": 2, "do_sample": True, "temperature": 0.7, "max_new_tokens": 6, "pad_token_id": 2} | filters
+    options |= {"num_return_sequences": 2}
+    ours, theirs = llama.model.generate(IDS, **options), reference(llama, IDS, **options)
+    np.testing.assert_array_equal(ours.sequences, theirs.sequences)
+    np.testing.assert_allclose(ours.sequences_scores, theirs.sequences_scores, rtol=1e-4)
+
+
+@pytest.mark.full
+def test_sampled_beams_find_each_text_as_often_as_transformers(llama):
+    rows, options = 2000, {"num_beams": 2, "do_sample": True, "top_k": 12, "temperature": 2.0, "max_new_tokens": 2}
+    ids = IDS[:1, :2].repeat(rows, axis=0)
+    torch.manual_seed(0)
+    found = llama.model.generate(ids, **options).sequences, llama.generate(ids, **options)
+    ours, theirs = (collections.Counter(map(tuple, each.tolist())) for each in found)
+    assert 0.1 * rows < max(theirs.values()) < 0.7 * rows
+    assert all(abs(ours[text] - theirs[text]) <= 4 * (ours[text] + theirs[text]) ** 0.5 for text in ours | theirs)
+    assert (llama.model.generate(ids, prng_key=1, **options).sequences != found[0]).any()
+
+
 @pytest.mark.full
 def test_padded_rows_on_a_mesh_search_as_they_do_alone(llama, compiles):
     mask = np.array([[0, 0, 1, 1, 1, 0, 0], [1] * 7])
@@ -78,7 +102,7 @@ def test_embeddings_move_with_their_tokens(llama, settings):
     [
         ({"num_beams": 0}, "num_beams must be"),
         ({"num_beams": 2, "num_return_sequences": 3}, "at least as many beams"),
-        ({"num_beams": 2, "do_sample": True}, "does not sample"),
+        ({"num_beams": 2, "num_return_sequences": 3, "do_sample": True}, "at least as many beams"),
         ({"num_beams": 2, "early_stopping": "always"}, "True, False or 'never'"),
         ({"decoder_start_token_id": 0}, "is for encoder-decoders"),
         ({"no_repeat_ngram_size": -1}, "no_repeat_ngram_size must be"),

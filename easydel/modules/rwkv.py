@@ -46,6 +46,8 @@ class RwkvConfig(EasyDeLBaseConfig):
         self.require_positive("num_hidden_layers", "context_length")
         if self.attn_mechanism != AttentionMechanisms.AUTO:
             raise UnsupportedError("RWKV has no attention, so it takes no attn_mechanism. Leave it out.")
+        if self.platform == "pallas":
+            raise UnsupportedError("RWKV has no attention, so platform='pallas' has no kernel for it. Leave it out.")
 
 
 class Sums(NamedTuple):

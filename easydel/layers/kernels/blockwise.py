@@ -16,7 +16,7 @@ from easydel.layers.dropout import drop
 from easydel.layers.kernels.operands import Operands, Scoring, round_up, tile_size
 from easydel.layers.kernels.split import Axes, Split
 
-TILE = 512
+TILE = 256  # on a CPU, 512 is up to twice as slow, and 128 no faster
 _FLOOR = float(jnp.finfo(jnp.float32).min)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
@@ -26,7 +26,7 @@ def blockwise(operands: Operands, scoring: Scoring, split: Split) -> jax.Array:
     def on_device(operands: Operands) -> tuple[jax.Array, jax.Array]:
         q, k, _, _, bias, _ = operands
         (B, H, T, K), (_, G, S, _) = q.shape, k.shape
-        t, s = (tile_size(length, TILE, TILE // 4) if length > TILE else length for length in (T, S))
+        t, s = (tile_size(length, TILE, TILE // 2) if length > TILE else length for length in (T, S))
         whole = operands._replace(bias=None).padded(round_up(T, t), round_up(S, s))
         if bias is not None:  # [B, G, R, T, each device's keys, S]
             bias = bias.reshape(-1, G, H // G, T, split.count(split.keys), S)
@@ -34,7 +34,7 @@ def blockwise(operands: Operands, scoring: Scoring, split: Split) -> jax.Array:
             bias += jnp.zeros_like(q, bias.dtype, shape=())  # in a caller's shard_map, it must vary as q does
         grouped = whole._replace(q=whole.q.reshape(B, G, H // G, -1, K), bias=bias)
         out, log_sum = _attend(_Sweep(scoring, t, s, split.keys), grouped)
-        return out.reshape(B, H, -1, K)[:, :, :T], log_sum[:, 0, 0, :T, 0] != _FLOOR
+        return out.reshape(B, H, -1, K)[:, :, :T].astype(q.dtype), log_sum[:, 0, 0, :T, 0] != _FLOOR
 
     return split.run(on_device, operands)
 
@@ -57,7 +57,7 @@ class _Sweep:
     ring: Axes
 
     def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
-        """The output, and the logarithm of each row's sum of exponentials."""
+        """The output, and the logarithm of each row's sum of exponentials, both in float32."""
 
         def visit(tile: Operands, so_far: Any, _: None) -> _Sums:
             out, top, total = so_far
@@ -71,7 +71,7 @@ class _Sweep:
         zeros = _zeros(operands.q)
         out, top, total = self._walk(visit, operands, _Sums((zeros, zeros[..., :1] + _FLOOR, zeros[..., :1]))).by_query
         total = jnp.where(total == 0, 1, total)
-        return (out / total).astype(operands.q.dtype), top + jnp.log(total)
+        return out / total, top + jnp.log(total)
 
     def backward(self, operands: Operands, out: jax.Array, log_sum: jax.Array, d_out: jax.Array) -> Operands:
         def visit(tile: Operands, dq: jax.Array, given: Any) -> _Sums:
@@ -84,9 +84,9 @@ class _Sweep:
             return _Sums(dq + more_dq, (dk, dv), d_bias)
 
         q, k, v, _, bias, _ = operands
-        expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)  # of d_weights, under the weights
+        expected = (d_out * out).sum(-1, keepdims=True)  # of d_weights, under the weights
         start = _Sums(_zeros(q), (_zeros(k), _zeros(v)), jax.tree.map(jnp.zeros_like, bias))
-        dq, (dk, dv), d_bias = self._walk(visit, operands, start, (d_out, log_sum, expected))
+        dq, (dk, dv), d_bias = self._walk(visit, operands, start, (d_out.astype(v.dtype), log_sum, expected))
         nothing = jax.tree.map(lambda _: None, operands)
         return nothing._replace(q=dq.astype(q.dtype), k=dk.astype(k.dtype), v=dv.astype(v.dtype), bias=d_bias)
 
@@ -154,7 +154,10 @@ class _Sweep:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(sweep: _Sweep, operands: Operands) -> tuple[jax.Array, jax.Array]:
-    """The log-sums only tell which rows are empty, and have no gradient."""
+    """The log-sums only tell which rows are empty, and have no gradient.
+
+    The output is kept unrounded for the backward pass: in bfloat16 it would double the error of the gradients.
+    """
     return sweep.forward(operands)
 
 

@@ -53,8 +53,9 @@ class Call:
 
 def choose(device: str, call: Call, mechanism: Path = Path.AUTO, platform: EasyDeLPlatforms | None = None) -> Path:
     """The path that runs on "cpu", "gpu" or "tpu". It is never `auto` or `flash_attn2`."""
+    asked = f"attn_mechanism={mechanism.value!r}"
     if platform == EasyDeLPlatforms.PALLAS:
-        mechanism = Path.SPLASH
+        mechanism, asked = Path.SPLASH, "platform='pallas'"
     if call.queries == 1 and mechanism != Path.SDPA:  # one row of scores is as small as a tile
         return Path.VANILLA
     if mechanism == Path.AUTO:
@@ -67,8 +68,7 @@ def choose(device: str, call: Call, mechanism: Path = Path.AUTO, platform: EasyD
     if mechanism == Path.SPLASH and Need.SHIFT in call.needs:  # its masks are fixed when it is compiled
         mechanism = Path.BLOCKWISE
     if lacking := obstacles(mechanism, call):
-        other = "'vanilla'" if Need.TABLE in call.needs else "'auto', 'blockwise' or 'vanilla'"
-        raise UnsupportedError(f"attn_mechanism={mechanism.value!r} has no {' and no '.join(lacking)}. Use {other}.")
+        raise UnsupportedError(f"{asked} has no {' and no '.join(lacking)}. Leave it out to get a path that has.")
     return mechanism
 
 

@@ -19,23 +19,22 @@ def available() -> bool:
 
 
 def cudnn(operands: Operands, scoring: Scoring, split: Split) -> jax.Array:
-    attend = functools.partial(jax.nn.dot_product_attention, scale=scoring.scale, implementation="cudnn")
+    mask, T, S = operands.mask, operands.q.shape[2], operands.k.shape[2]
+    by_table = needs_table(operands) or split.queries or (S % 2 and not mask.causal)
 
-    def by_rule(operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def on_device(operands: Operands) -> tuple[jax.Array, jax.Array]:
         q, k, v = (x.swapaxes(1, 2) for x in operands[:3])
-        window = None if operands.mask.window is None else (operands.mask.window - 1, 0)
-        return attend(q, k, v, is_causal=operands.mask.causal, local_window_size=window).swapaxes(1, 2), jnp.bool_(True)
-
-    def by_table(operands: Operands) -> tuple[jax.Array, jax.Array]:
-        (B, _, T, _), S = operands.q.shape, operands.k.shape[2]
-        even = operands.padded(round_up(T, 2), round_up(S, 2))  # the backward pass takes no table of odd length
-        q, k, v = (x.swapaxes(1, 2) for x in even[:3])
-        allowed = even.mask.expanded()
+        attend = functools.partial(jax.nn.dot_product_attention, q, k, v, scale=scoring.scale, implementation="cudnn")
+        if not by_table:
+            window = None if mask.window is None else (mask.window - 1, 0)
+            return attend(is_causal=mask.causal, local_window_size=window).swapaxes(1, 2), jnp.bool_(True)
+        allowed = operands.mask.expanded()
         sees = allowed.any(-1)
-        table = jnp.broadcast_to(allowed | ~sees[..., None], (B, *allowed.shape[1:]))  # no row may be empty
-        return attend(q, k, v, mask=table[:, None]).swapaxes(1, 2)[:, :, :T], sees[:, :T]
+        table = jnp.broadcast_to(allowed | ~sees[..., None], (len(q), *allowed.shape[1:]))  # no row may be empty
+        return attend(mask=table[:, None]).swapaxes(1, 2), sees
 
-    return split.run(by_table if needs_table(operands) or split.queries else by_rule, operands)
+    # The backward pass takes no odd lengths.
+    return split.run(on_device, operands, lengths=(round_up(T, 2 * split.count(split.queries)), round_up(S, 2)))
 
 
 def needs_table(operands: Operands) -> bool:

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from easydel.infra.loss_utils import LossConfig, LossMetrics, cross_entropy
+from easydel.layers.pieces import Packed
+from easydel.sharding.activations import mesh_of
+from easydel.utils.errors import UnsupportedError
 
 LOGITS_PER_DEVICE = 2**25  # in one chunk: 128 MiB of float32
 FEWEST_CHUNKS = 8  # a chunk needs several arrays of its size
@@ -22,6 +25,26 @@ def chunk_count(shape: tuple[int, ...], vocab_size: int, devices: int = 1) -> in
     rows = math.prod(shape) / devices
     needed = max(rows * vocab_size / LOGITS_PER_DEVICE, min(FEWEST_CHUNKS, rows // FEWEST_ROWS), 2)
     return min(2 ** math.ceil(math.log2(needed)), shape[1])
+
+
+def chunked_head_loss(
+    head: Callable[..., jax.Array],
+    shell: Packed,
+    hidden: jax.Array,
+    targets: jax.Array,
+    config: LossConfig,
+    vocab_size: int,
+    dropout_key: jax.Array | None,
+) -> LossMetrics:
+    """The loss of a model's logits, which are `head(shell, hidden, dropout_key=)`, in chunks that suit its devices."""
+    if config.reduction == "none" or config.problem_type is not None:
+        raise UnsupportedError("chunked_loss takes neither reduction='none' nor a problem_type. Use compute_loss.")
+
+    def logits(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:
+        return head(Packed(weights, shell.structure), hidden, dropout_key=key)
+
+    chunks = chunk_count(targets.shape, vocab_size, max(mesh_of(shell).size, 1))
+    return chunked_cross_entropy(logits, shell.arrays, hidden, targets, config, chunks, dropout_key)
 
 
 def chunked_cross_entropy(

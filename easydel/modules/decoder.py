@@ -11,7 +11,7 @@ import numpy as np
 from easydel.generation.loop import Streamer, generate
 from easydel.generation.options import resolve_options
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.chunked_loss import chunk_count, chunked_cross_entropy
+from easydel.infra.chunked_loss import chunked_head_loss
 from easydel.infra.loss_utils import LossConfig, LossMetrics, causal_lm_loss, next_token_targets
 from easydel.infra.outputs import BaseModelOutput, CausalLMOutput
 from easydel.infra.placing import check_runnable
@@ -190,19 +190,12 @@ class CausalLM(EasyDeLBaseModule):
     ) -> LossMetrics:
         """The metrics of `compute_loss`, without ever holding the whole [B, T, V] logits."""
         config, batch = loss_config or LossConfig(), self.prepare_inputs_for_call(**batch)
-        if config.reduction == "none" or config.problem_type is not None:
-            raise UnsupportedError("chunked_loss takes neither reduction='none' nor a problem_type. Use compute_loss.")
         targets = next_token_targets(labels, batch, config, self.config.vocab_size)
         stack, done = run_decoder(self, **batch, dropout_key=dropout_key)
         unread = None if self.untied_head is None else jax.tree.leaves(self.get_input_embeddings())[0]
         weights = [jax.lax.stop_gradient(array) if array is unread else array for array in stack.shell.arrays]
-
-        def head(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:
-            return _logits(Packed(weights, stack.shell.structure), hidden, keep=0, dropout_key=key)
-
-        chunks = chunk_count(targets.shape, self.config.vocab_size, max(self.activation_sharding.mesh.size, 1))
-        head_key = subkey(dropout_key, len(self.blocks) + 1)
-        return chunked_cross_entropy(head, weights, done.hidden, targets, config, chunks, head_key)
+        shell, head_key = Packed(weights, stack.shell.structure), subkey(dropout_key, len(self.blocks) + 1)
+        return chunked_head_loss(_logits, shell, done.hidden, targets, config, self.config.vocab_size, head_key)
 
     @no_ambient_mesh()
     def generate(
@@ -230,7 +223,7 @@ def _final_norm(model: Decoder | CausalLM, hidden: jax.Array) -> jax.Array:
     return model.final_norm(hidden)
 
 
-def _last_logits(model: CausalLM, hidden: jax.Array, keep: int) -> jax.Array:
+def _last_logits(model: CausalLM, hidden: jax.Array, keep: int = 0) -> jax.Array:
     return model.logits(hidden[:, -keep:])
 
 

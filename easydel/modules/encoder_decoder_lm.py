@@ -10,19 +10,18 @@ import numpy as np
 from easydel.generation.loop import Streamer, ending_on_error, generate
 from easydel.generation.options import Options, resolve_options
 from easydel.generation.prompt import check_outside_jit, read_tokens
-from easydel.infra.chunked_loss import chunk_count, chunked_cross_entropy
+from easydel.infra.chunked_loss import chunked_head_loss
 from easydel.infra.loss_utils import LossConfig, LossMetrics, causal_lm_loss
 from easydel.infra.outputs import Seq2SeqLMOutput
 from easydel.layers.cache import bucket
 from easydel.layers.init import Init
 from easydel.layers.inputs import as_mask, as_token_ids
 from easydel.layers.linear import Linear
-from easydel.layers.pieces import Packed, piece
+from easydel.layers.pieces import piece
 from easydel.modules.encoder_decoder import EncoderDecoder, memory_inputs
 from easydel.modules.encoder_decoder_call import shifted_right, targets_of
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.axes import Dim
-from easydel.utils.errors import UnsupportedError
 from easydel.utils.paths import TreePath
 
 
@@ -110,20 +109,13 @@ class Seq2SeqLM(EncoderDecoder):
     def chunked_loss(self, *, labels: Any = None, loss_config: LossConfig | None = None, **batch: Any) -> LossMetrics:
         """The metrics of `compute_loss`, without ever holding the whole [B, T, V] logits."""
         config = loss_config or LossConfig()
-        if config.reduction == "none" or config.problem_type is not None:
-            raise UnsupportedError("chunked_loss takes neither reduction='none' nor a problem_type. Use compute_loss.")
         targets = targets_of(labels, config, self.config.vocab_size)
         stack, done, _, key = self.run(self.prepare_inputs_for_call(**self._teacher_forced(batch, labels, config)))
         if targets.shape != done.hidden.shape[:2]:
             raise ValueError(
                 f"labels has the shape {targets.shape}, but the decoder's text has {done.hidden.shape[:2]}."
             )
-
-        def head(weights: list[Any], hidden: jax.Array, key: jax.Array | None) -> jax.Array:
-            return _logits(Packed(weights, stack.shell.structure), hidden, dropout_key=key)
-
-        chunks = chunk_count(targets.shape, self.config.vocab_size, max(self.activation_sharding.mesh.size, 1))
-        return chunked_cross_entropy(head, stack.shell.arrays, done.hidden, targets, config, chunks, key)
+        return chunked_head_loss(_logits, stack.shell, done.hidden, targets, config, self.config.vocab_size, key)
 
     def _teacher_forced(self, batch: dict[str, Any], labels: Any, config: LossConfig | None = None) -> dict[str, Any]:
         if batch.get("decoder_input_ids") is not None or batch.get("decoder_inputs_embeds") is not None:

@@ -1,6 +1,7 @@
 """The registry: which config and module classes serve a `model_type`."""
 
 import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -51,6 +52,13 @@ def _register_built_ins(unless_among_them: type = object) -> None:
         importlib.import_module("easydel.modules.families")
 
 
+def _register_family(model_type: Any) -> None:
+    """Import just the file of that name, since importing every family would delay the first result."""
+    name = f"easydel.modules.{model_type}"
+    if isinstance(model_type, str) and model_type.isidentifier() and importlib.util.find_spec(name):
+        importlib.import_module(name)
+
+
 def registered_modules() -> dict[tuple[TaskType, str], Any]:
     """Every module class, by task and `model_type`."""
     _register_built_ins()
@@ -58,7 +66,9 @@ def registered_modules() -> dict[tuple[TaskType, str], Any]:
 
 
 def config_class(model_type: Any) -> Any:
-    _register_built_ins()
+    _register_family(model_type)
+    if not isinstance(model_type, str) or model_type not in _configs:
+        _register_built_ins()
     if not isinstance(model_type, str) or model_type not in _configs:
         raise UnsupportedError(
             f"The model_type {model_type!r} is not supported.{did_you_mean(str(model_type), _configs)} Supported: "
@@ -68,7 +78,8 @@ def config_class(model_type: Any) -> Any:
 
 
 def module_class(task: TaskType, model_type: str) -> Any:
-    modules = registered_modules()
+    _register_family(model_type)
+    modules = _modules if (task, model_type) in _modules else registered_modules()
     if (task, model_type) not in modules:
         others = ", ".join(other for other, name in modules if name == model_type)
         able = ", ".join(sorted(name for other, name in modules if other == task))

@@ -65,7 +65,7 @@ def with_quantized(
 
 
 def with_formats(model: M, formats: Mapping[TreePath, Format]) -> M:
-    return with_quantized(model, round_to_nearest(model, still_dense(model, formats)))
+    return with_quantized(model, round_to_nearest(model, still_dense(model, formats))) if formats else model
 
 
 def dequantize(model: M, dtype: Any, paths: Iterable[TreePath] | None = None) -> M:

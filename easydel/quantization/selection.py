@@ -37,6 +37,8 @@ def choose_formats(
     default = as_format(method, block_size)
     if default is None and pattern is not None:
         raise ValueError("A quantization pattern was given without a method. Pass 'nf4' or '8bit' as well.")
+    if default is None and not recipe:
+        return {}
     selected = {} if default is None else select_layers(model, pattern, "quantization_pattern", tables=tables)
     formats: dict[TreePath, Format | None] = dict.fromkeys(selected, default)
     if recipe:

@@ -1,5 +1,6 @@
 """Walk and rebuild NNX modules. Flax's Variable API differs between releases; only this file touches it."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -34,8 +35,10 @@ def retype(variable: nnx.Variable, kind: type[nnx.Variable], value: Any) -> nnx.
     return kind.from_metadata(value, dict(variable.get_metadata()))
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Module | nnx.Variable | list | tuple | dict)
+@functools.lru_cache(maxsize=1024)
+def _is_node(kind: type) -> bool:
+    """Cached, since `nnx.Module` is an abstract base class, which makes each check slow."""
+    return issubclass(kind, nnx.Module | nnx.Variable | list | tuple | dict)
 
 
 def walk(node: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
@@ -47,7 +50,8 @@ def walk(node: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     elif isinstance(node, nnx.Module | dict):
         named = node if isinstance(node, dict) else vars(node)
         # nnx.List keeps its items as attributes named "0", "1", ...
-        keyed = {int(key) if str(key).isdecimal() else key: child for key, child in named.items() if _is_node(child)}
+        nodes = ((key, child) for key, child in named.items() if _is_node(type(child)))
+        keyed = {int(key) if str(key).isdecimal() else key: child for key, child in nodes}
         children = sorted(keyed.items(), key=lambda item: (isinstance(item[0], str), item[0]))
     else:
         return

@@ -54,7 +54,7 @@ stacks: $(VENV)/.dev
 	scripts/smoke.sh newest 3.12 dist/*.whl
 
 bench: $(VENV)/.dev
-	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
+	for script in beside_torch loading_memory attention planning views; do $(BIN)/python benchmarks/$$script.py || exit; done
 
 clean:
 	rm -rf build dist $(VENV) .venvs

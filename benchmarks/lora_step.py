@@ -1,12 +1,13 @@
-"""The Trainer's LoRA step beside transformers + PEFT on torch: `python benchmarks/lora_step.py`."""
+"""The Trainer's LoRA step beside transformers + PEFT on torch."""
 
 import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 import peft
 import torch
 import transformers
-from timing import MODEL, best_in_turns, compilations, describe, seconds
+from timing import MODEL, Race, compilations, race
 
 import easydel as ed
 
@@ -20,8 +21,7 @@ class OneStep(ed.TrainerCallback):
         control.should_training_stop = True
 
 
-def main() -> None:
-    transformers.logging.disable_progress_bar()
+def lora(rounds: int) -> Iterator[Race]:
     ids = torch.tensor(np.random.default_rng(0).integers(3, 49152, (BATCH, LENGTH)))
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     theirs = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=TARGETS)).train()
@@ -48,20 +48,9 @@ def main() -> None:
     )
     trainer = ed.Trainer(ours, args, train_dataset=[{"input_ids": row} for row in ids.tolist()], callbacks=[OneStep])
 
+    torch_step()  # as many steps as ours, whose first one compiles
     with compilations() as programs:
-        first = seconds(trainer.train)
-        torch_step()
-        warm = best_in_turns({"easydel": trainer.train, "torch": torch_step})
+        result = race(f"LoRA step, rank {RANK} on q and v, {BATCH} × {LENGTH}", trainer.train, torch_step, rounds)
     np.testing.assert_allclose(trainer.progress.losses, losses, atol=1e-3, rtol=0)
     assert programs.count("jit(train_step)") == 1, programs
-
-    print(describe("torch", "transformers", "peft"))
-    print(f"{MODEL}, float32, rank {RANK} on {' and '.join(TARGETS)}, {BATCH} × {LENGTH} tokens, the same losses")
-    print(
-        f"a step: easydel {warm['easydel']:.2f} s, PEFT {warm['torch']:.2f} s: {warm['torch'] / warm['easydel']:.2f}×"
-    )
-    print(f"compiling (first step less a warm one): {first - warm['easydel']:.1f} s, once in {len(losses)} steps")
-
-
-if __name__ == "__main__":
-    main()
+    yield result

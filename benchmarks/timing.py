@@ -4,12 +4,27 @@ import contextlib
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
+from typing import NamedTuple
 
 import jax
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, NEW = 32, 64
+
+
+class Race(NamedTuple):
+    """Our time and the peer's for the same work, in seconds."""
+
+    work: str
+    ours: float
+    peer: float
+    compiling: float | None = None
+
+    def row(self) -> str:
+        compiling = "" if self.compiling is None else f"{self.compiling:.1f} s"
+        return f"| {self.work} | {self.ours:.2f} s | {self.peer:.2f} s | {self.peer / self.ours:.2f}× | {compiling} |"
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -18,9 +33,16 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def best_in_turns(runs: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    times = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: min(round_[name] for round_ in times) for name in runs}
+def best_in_turns(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    times = [[seconds(run) for run in runs] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def race(work: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int) -> Race:
+    """Warm times. Compiling is our first call less a warm one."""
+    first = seconds(ours)
+    mine, theirs = best_in_turns([ours, peer], rounds)
+    return Race(work, mine, theirs, first - mine)
 
 
 @contextlib.contextmanager

@@ -68,8 +68,10 @@ def place(value: Any, sharding: Sharding, donate: bool = False) -> Any:
         current = tree.sharding_of(part)
         if current is not None and not current.is_fully_addressable and current.device_set != target.device_set:
             return put(to_host(part), target)
-        if not donate or current is None or current == target:
+        if current is None or current == target:
             return jax.device_put(part, target)
+        if not donate:
+            return jax.device_put(_alias(part), target)
         # A plain device_put may reuse the old buffer for one of the new shards.
         moved = jax.device_put(part, target, may_alias=False).block_until_ready()
         if not _buffers(moved) & _buffers(part):
@@ -80,6 +82,14 @@ def place(value: Any, sharding: Sharding, donate: bool = False) -> Any:
         return jax.tree.map(lambda part: put(part, sharding), value)
     specs = part_specs(value, sharding.spec)
     return jax.tree.map(lambda part, spec: put(part, NamedSharding(sharding.mesh, spec)), value, specs)
+
+
+def _alias(array: jax.Array) -> jax.Array:
+    """The same shards. JAX may reshard through the host, and would leave that whole copy cached on the original."""
+    if array.is_fully_replicated:
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards, dtype=array.dtype)
 
 
 def _buffers(array: jax.Array) -> set[int]:

@@ -31,15 +31,20 @@ def _ids(*shape: int) -> np.ndarray:
     return np.reshape(ids[: math.prod(shape)], shape)
 
 
-def _generation(work: str, ours: Any, theirs: Any, batch: int, rounds: int, reference: Any = None) -> Race:
+def _generation(
+    work: str, ours: Any, theirs: Any, batch: int, rounds: int, reference: Any = None, **extra: Any
+) -> Race:
     """`reference` has our weights in torch, where the peer's differ from them."""
     ids = _ids(batch, PROMPT)
+
+    def with_ours() -> np.ndarray:
+        return ours.generate(ids, **GREEDY, **extra).sequences
 
     def with_torch(model: Any) -> np.ndarray:
         return model.generate(torch.tensor(ids), attention_mask=torch.ones(ids.shape), **GREEDY).numpy()
 
-    result = race(work, lambda: ours.generate(ids, **GREEDY).sequences, functools.partial(with_torch, theirs), rounds)
-    np.testing.assert_array_equal(ours.generate(ids, **GREEDY).sequences, with_torch(reference or theirs))
+    result = race(work, with_ours, functools.partial(with_torch, theirs), rounds)
+    np.testing.assert_array_equal(with_ours(), with_torch(reference or theirs))
     return result
 
 
@@ -47,6 +52,7 @@ def generate(rounds: int) -> Iterator[Race]:
     ours, theirs = _ours(), _theirs()
     for batch in (1, 8):
         yield _generation(f"Generation, {PROMPT} + {NEW} tokens, batch {batch}", ours, theirs, batch, rounds)
+    yield _generation("Batch 1 with `fuse_steps=True`", ours, theirs, 1, rounds, fuse_steps=True)
 
 
 def int8(rounds: int) -> Iterator[Race]:

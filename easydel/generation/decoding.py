@@ -1,6 +1,7 @@
 """Running the model a token at a time. Sampling and beam search differ only in how they choose the token."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,6 +16,7 @@ from easydel.layers.linear import Embed
 from easydel.layers.pieces import piece
 from easydel.layers.stack import Stack, Stacked
 from easydel.sharding.activations import ActivationSharding
+from easydel.sharding.devices import pace
 
 T = TypeVar("T")
 
@@ -68,6 +70,7 @@ class Decoding:
         count: int,
         use_cache: bool,
         state: Any,
+        fused: bool = False,
     ) -> None:
         self.stack, self.sharding, self.shared = stack, model.activation_sharding, shared
         self.width = bucket(prompt.longest)  # rows end together at a bucket's edge
@@ -78,9 +81,15 @@ class Decoding:
         self.progress = Progress(tokens, mask, np.int32(self.width), np.int32(0), state)
         self.inputs = self._whole_text(self.prompt.tokens, self.prompt.mask)
         self.cache: Any = None
+        self.fused = fused
 
     def step(self, advance: Callable[..., tuple[Progress, dict[str, Any], T]], *settings: Any) -> T:
         """Dispatch the model and then `advance`, which chooses a token. Nothing waits for a result."""
+        if self.fused and self.cache is not None:
+            found = _whole_step(advance, self.stack, self.inputs, self.cache, self.progress, settings)
+            self.cache, self.progress, self.inputs, step = found
+            pace(self.progress.tokens)
+            return step
         capacity = self.capacity if self.use_cache and self.cache is None else 0
         if not self.use_cache:
             self.inputs = self._whole_text(np.asarray(self.progress.tokens), np.asarray(self.progress.mask))
@@ -125,6 +134,13 @@ def no_choice(position: int) -> FloatingPointError:
         f"No token can be chosen at position {position}: the logits are not finite, or every token is "
         "suppressed. float16 overflows easily; try dtype='bfloat16' or 'float32'."
     )
+
+
+@functools.partial(jax.jit, static_argnames="advance", donate_argnames="cache")
+def _whole_step(advance: Any, stack: Stack, inputs: Any, cache: Any, progress: Progress, settings: Any) -> Any:
+    """The same pieces as one program: a single dispatch for a token, but XLA compiles every block anew."""
+    hidden, cache, _ = stack.run(inputs, cache)
+    return cache, *advance(stack.shell, hidden, progress, *settings)
 
 
 @piece

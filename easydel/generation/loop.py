@@ -18,6 +18,7 @@ from easydel.generation.prompt import Prompt
 from easydel.generation.sampling import Rule, Sampler
 from easydel.layers.pieces import piece
 from easydel.layers.stack import Stack
+from easydel.sharding import hosts
 from easydel.utils.errors import UnsupportedError
 
 
@@ -71,14 +72,21 @@ def generate(
         prompt = Prompt.read(input_ids, attention_mask, per_token or {}, options, model.config.vocab_size)
         count = _count_new_tokens(options, prompt, model.config.learned_positions)
         sampler = Sampler.of(options, model.config.vocab_size, prompt.tokens.shape[1], count, rule)
-        start = functools.partial(
-            Decoding, model, stack or Stack.of(model), prompt, shared or {}, count=count, use_cache=options.use_cache
-        )
+        settings = {"count": count, "use_cache": options.use_cache, "fused": options.fuse_steps}
+        start = functools.partial(Decoding, model, stack or Stack.of(model), prompt, shared or {}, **settings)
+        if hosts.spans_hosts(model):
+            facts = {
+                "prompt": (prompt.tokens, prompt.mask),
+                "options": (vars(options),),
+                "prng_key": (as_key(prng_key),),
+            }
+            advice = "Call generate with the same arguments on every host."
+            hosts.agree(advice, **{name: hosts.digest(*values) for name, values in facts.items()})
         given = prompt.tokens.repeat(options.num_return_sequences, axis=0)
         if options.num_beams == 1:
             outputs = _sample(start, given, sampler, count, options, as_key(prng_key), streamer)
         elif streamer is None:
-            outputs = _search(start, given, sampler, count, options)
+            outputs = _search(start, given, sampler, count, options, as_key(prng_key))
         else:
             raise UnsupportedError("Beam search can't stream: a later step may change any token. Pass num_beams=1.")
     if streamer is not None:
@@ -159,12 +167,12 @@ def _sample(
 
 
 def _search(
-    start: Callable[..., Decoding], given: np.ndarray, sampler: Sampler, count: int, options: Options
+    start: Callable[..., Decoding], given: np.ndarray, sampler: Sampler, count: int, options: Options, key: np.ndarray
 ) -> GenerateOutput:
     searches = [beams.Search(options, count) for _ in range(len(given) // options.num_return_sequences)]
     decoding = start(copies=options.num_beams, state=beams.first_totals(len(searches), options.num_beams))
     record = _Record(options)
-    for step in record.read(beams.beam_steps(decoding, sampler, count)):
+    for step in record.read(beams.beam_steps(decoding, sampler, count, key)):
         found = jax.device_get((step.best, step.going_on))
         for row, search in enumerate(searches):
             search.update(*(beams.Beams(*(part[row].tolist() for part in each)) for each in found))

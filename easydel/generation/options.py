@@ -68,6 +68,7 @@ class Options:
     output_scores: bool = False
     output_logits: bool = False
     return_dict_in_generate: bool = True
+    fuse_steps: bool = False  # ours: one program for a whole step
 
     def __post_init__(self) -> None:
         for name in ("eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
@@ -82,6 +83,8 @@ class Options:
                 raise ValueError(f"{name} must be from 0 to 1, not {getattr(self, name)!r}.")
         if not self.repetition_penalty > 0:
             raise ValueError(f"repetition_penalty must be above 0 (1 is none), not {self.repetition_penalty!r}.")
+        if self.fuse_steps and not self.use_cache:
+            raise ValueError("fuse_steps compiles the step that continues from a cache, so it needs use_cache=True.")
         if self.do_sample and not self.temperature > 0:
             raise ValueError(f"temperature must be above 0, not {self.temperature!r}. For greedy, use do_sample=False.")
         if not (isinstance(self.early_stopping, bool) or self.early_stopping == "never"):

@@ -36,6 +36,17 @@ def test_greedy_sequences_equal_transformers(request, family, options):
     np.testing.assert_array_equal(tiny.model.generate(IDS, **options).sequences, tiny.generate(IDS, **options))
 
 
+@pytest.mark.parametrize(("dims", "beams"), [(None, 1), ((1, 2, 2, 2), 2)])
+def test_a_fused_step_compiles_once_and_gives_transformers_tokens(llama, compiles, dims, beams):
+    model, options = on_mesh(llama.model, dims) if dims else llama.model, {"max_new_tokens": 9, "num_beams": beams}
+    np.testing.assert_array_equal(
+        model.generate(IDS, fuse_steps=True, **options).sequences, llama.generate(IDS, **options)
+    )
+    assert compiles.count("jit(_whole_step)") == 1
+    with pytest.raises(ValueError, match="needs use_cache=True"):
+        model.generate(IDS, fuse_steps=True, use_cache=False)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("padding", [slice(0, 4), slice(3, 7)], ids=["left", "right"])
 def test_each_padded_row_equals_its_solo_run(request, family, padding):

@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: demo lab test test-quick test-full lint format stacks bench clean
+.PHONY: demo lab lessons test test-quick test-full lint format stacks bench clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -28,6 +28,11 @@ demo: $(VENV)/.lab
 lab: $(VENV)/.lab
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=notebooks \
 		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS)
+
+# LESSONS narrows it: make lessons LESSONS="02 04"
+lessons: $(VENV)/.dev
+	$(BIN)/python scripts/run_notebook.py --refresh --out build/lessons \
+		$(foreach number,$(or $(LESSONS),[0-9][0-9]),notebooks/$(number)_*.ipynb)
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -m 'not full and not slow' $(TESTS)

@@ -24,8 +24,8 @@ def run(argv: list[str]) -> None:
     source, target = lessons_folder(), args.folder.expanduser()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file. Give a folder to copy the lessons into.")
-    names = sorted(file.relative_to(source) for file in source.rglob("*") if file.is_file())
-    for name in (name for name in names if not any(part.startswith((".", "__")) for part in name.parts)):
+    # In a checkout, the folder may also hold what the lessons wrote when they were run.
+    for name in sorted(file.name for pattern in ("*.ipynb", "*.md") for file in source.glob(pattern)):
         content, copy = (source / name).read_bytes(), target / name
         if copy.exists() and not args.overwrite:
             print(copy if copy.read_bytes() == content else f"{copy} differs, and is kept (--overwrite replaces it)")

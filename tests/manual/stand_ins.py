@@ -1,4 +1,4 @@
-"""Tiny random models with the config, tokenizer and processor of those that the manual names."""
+"""Tiny random models with the config, tokenizer and processor of those that the manual and the lessons name."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ NAMES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "CausalLM",
     "HuggingFaceTB/SmolVLM-256M-Instruct": "ImageTextToText",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "SequenceClassification",
+    "google-t5/t5-small": "Seq2SeqLM",
     "google/flan-t5-small": "Seq2SeqLM",
     "google/siglip-base-patch16-224": "ZeroShotImageClassification",
     "gpt2": "CausalLM",

@@ -27,6 +27,12 @@ def holds_state(directory: StrPath) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+def manifest_digest(directory: StrPath) -> str:
+    """For hosts to compare before they read a state together."""
+    manifest = Path(directory).expanduser() / MANIFEST
+    return hosts.digest(manifest.read_bytes()) if holds_state(directory) else "none"
+
+
 def base_folder(checkpoint: Path, fingerprint: str) -> Path:
     """Where a run keeps the frozen weights that its checkpoints share."""
     return checkpoint.resolve().parent / f"base-{fingerprint[:16]}"

@@ -12,9 +12,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from easydel.checkpoints.state_arrays import named_leaves, unflatten
-from easydel.checkpoints.state_folder import FROZEN, OPTIMIZER, TRAINED, SavedState, write_state
+from easydel.checkpoints.state_folder import FROZEN, OPTIMIZER, TRAINED, SavedState, manifest_digest, write_state
 from easydel.infra import optimizer_layout, placing, state_io
 from easydel.infra.state_io import SavedOptimizer
+from easydel.sharding import hosts
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.devices import host_device
 from easydel.sharding.placement import as_sharding, place, replicated
@@ -256,7 +257,7 @@ class EasyDeLState:
     @no_ambient_mesh()
     def load_state(self, load_directory: StrPath, verbose: bool = True) -> Self:
         """The saved state, with this one's `tx`, dtypes and layout. If no optimizer was saved, `tx` starts afresh."""
-        saved = SavedState.open(load_directory)
+        saved = self._saved(load_directory)
         state = state_io.restored(self, saved)
         if saved.has(OPTIMIZER):
             state = state.replace(opt_state=state_io.restored_optimizer(state, saved))
@@ -270,8 +271,13 @@ class EasyDeLState:
     @no_ambient_mesh()
     def load_optimizer(self, load_directory: StrPath) -> Self:
         """This state's weights, with the saved optimizer state and the step that it had reached."""
-        saved = SavedState.open(load_directory)
+        saved = self._saved(load_directory)
         return self.replace(opt_state=state_io.restored_optimizer(self, saved), step=saved["step"])
+
+    def _saved(self, directory: StrPath) -> SavedState:
+        if hosts.spans_hosts(self.step):
+            hosts.agree(f"Every host needs the same {directory}.", saved_state=manifest_digest(directory))
+        return SavedState.open(directory)
 
 
 def _checked(tx: Any) -> Any:

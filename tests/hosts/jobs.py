@@ -156,7 +156,9 @@ def mistakes(folder, other):
     """What each mistake raises on this host. The hosts must stay in step through all of them."""
     host, model = jax.process_index(), adapted(load(folder))
     Path("a file").touch()
-    Path("absent" if host else "present").mkdir()
+    Path("absent").mkdir()
+    model.save_adapter("adapter")
+    model.to_state().save_state("saved")
 
     class FailsOnOneHost:
         def on_train_begin(self, *_, **__):
@@ -175,6 +177,9 @@ def mistakes(folder, other):
         "other seed": lambda: model.generate(IDS, max_new_tokens=2, do_sample=True, prng_key=host),
         "unwritable export": lambda: model.save_pretrained("a file"),
         "unwritable state": lambda: model.to_state().save_state(["state", "a file"][host]),
+        "missing state": lambda: model.to_state().load_state(["saved", "absent"][host]),
+        "missing state to open": lambda: load(["saved", "absent"][host], ed.AutoStateForCausalLM),
+        "missing adapter": lambda: model.remove_lora().load_adapter(Path("adapter")),
         "unsharded": lambda: trainer_of(model.gather_model(), "run", 1),
     }
     found = {}
@@ -194,6 +199,7 @@ def mistakes(folder, other):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", ed.EasyDeLWarning)
-    ed.join_hosts(shutdown_timeout_seconds=int(os.environ["PATIENCE"]))
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of these jobs' time
+    ed.join_hosts(heartbeat_timeout_seconds=600, shutdown_timeout_seconds=int(os.environ["PATIENCE"]))
     ed.simulate_devices(2)
     Path("result.pickle").write_bytes(pickle.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -213,6 +213,9 @@ def test_a_mistake_on_one_host_raises_on_both(pod, llama, tmp_path):
         "other seed": "differ in prng_key",
         "unwritable export": "NotADirectoryError: a file is a file",
         "unwritable state": "a file",
+        "missing state": "'none' on host 1. Every host needs the same",
+        "missing state to open": "'none' on host 1. Every host needs the same",
+        "missing adapter": "There is no folder adapter",
         "unsharded": "trains a copy of its own",
     }
     for host in found:

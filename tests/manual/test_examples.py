@@ -19,6 +19,7 @@ from easydel.infra import factory
 from manual import stand_ins
 from manual.pages import PAGES, blocks_of
 
+QUICKLY = "jax_disable_most_optimizations"  # with tiny models, compiling is most of the time
 WITH_EXAMPLES = [page for page in PAGES if any(b.is_example and b.mark != "not run" for b in blocks_of(page))]
 every_page = pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 
@@ -31,7 +32,7 @@ def _as_a_new_process(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setattr(factory, "_modules", factory.registered_modules())
     monkeypatch.setattr(factory, "_configs", dict(factory._configs))
-    before = {name: value for name, value in jax.config.values.items() if "cache" in name}
+    before = {name: value for name, value in jax.config.values.items() if "cache" in name or name == QUICKLY}
     yield
     for name, value in before.items():
         if jax.config.values[name] != value:
@@ -75,6 +76,7 @@ def test_with_stand_ins(page, tmp_path_factory, monkeypatch):
         Path(name).symlink_to(folder)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)  # a name without a stand-in must fail
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "no-cache")
+    jax.config.update(QUICKLY, True)
     run(page, everything=False)
 
 

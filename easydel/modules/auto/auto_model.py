@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -13,6 +14,7 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.factory import TaskType, module_class
 from easydel.infra.loading import config_from_dict, load_weights, read_config
 from easydel.quantization.selection import choose_formats
+from easydel.sharding import hosts
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis
 from easydel.sharding.devices import own_device
 from easydel.sharding.placement import PlaceFns
@@ -34,6 +36,13 @@ def _changed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The run settings that differ from their defaults."""
     given = {name: value for name, value in settings.items() if value is not None}
     return {name: value for name, value in given.items() if freeze(value) != getattr(EasyDeLBaseConfig, name)}
+
+
+def asks_for_all_hosts(auto_shard_model: bool | None, sharding_axis_dims: Any, partition_rules: Any) -> bool:
+    """Told from the arguments alone, for a host that may find no files. Any other load is each host's own affair."""
+    dims = freeze(sharding_axis_dims or DEFAULT_AXIS_DIMS)
+    shard = dims != DEFAULT_AXIS_DIMS or bool(partition_rules) if auto_shard_model is None else auto_shard_model
+    return shard and dims != (1,) * len(DEFAULT_AXIS_DIMS) and jax.process_count() > 1
 
 
 class Placement(NamedTuple):
@@ -136,7 +145,9 @@ class BaseAutoEasyModel:
         in place of a pattern), `recipe` (as `quantize` takes it), `ignore_mismatched_sizes` (replace a classifier's
         head that has another number of labels), and config overrides.
         """
-        source = _open(pretrained_model_name_or_path, kwargs)
+        with hosts.all_or_none(asks_for_all_hosts(auto_shard_model, sharding_axis_dims, partition_rules)):
+            source = _open(pretrained_model_name_or_path, kwargs)
+            saved_config = read_config(source)
         verbose, safe = kwargs.pop("verbose", True), kwargs.pop("safe", False)
         resize_head = kwargs.pop("ignore_mismatched_sizes", False)
         names = kwargs.pop("bit_targeted_params", None)
@@ -151,7 +162,7 @@ class BaseAutoEasyModel:
             recipe=kwargs.pop("recipe", None),
         )
         config, device, shard_fns, shard = Placement.of(
-            read_config(source),
+            saved_config,
             {**(config_kwargs or {}), **kwargs},
             device=device,
             shard_fns=shard_fns,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from easydel.checkpoints.state_folder import OPTIMIZER, SavedState, holds_state
+from easydel.checkpoints.state_folder import OPTIMIZER, SavedState, holds_state, manifest_digest
 from easydel.infra import placing, state_io
 from easydel.infra.base_state import EasyDeLState
 from easydel.infra.factory import module_class
@@ -20,7 +20,9 @@ from easydel.modules.auto.auto_model import (
     AutoEasyDeLModelForZeroShotImageClassification,
     BaseAutoEasyModel,
     Placement,
+    asks_for_all_hosts,
 )
+from easydel.sharding import hosts
 from easydel.sharding.activations import no_ambient_mesh
 from easydel.sharding.axes import DEFAULT_AXIS_DIMS, DEFAULT_AXIS_NAMES, PartitionAxis
 from easydel.sharding.placement import PlaceFns
@@ -94,6 +96,8 @@ class BaseAutoEasyState:
             "from_torch": from_torch,
         }
         folder = Path(pretrained_model_name_or_path, kwargs.get("subfolder") or "")
+        if asks_for_all_hosts(auto_shard_model, sharding_axis_dims, partition_rules):
+            hosts.agree(f"Every host needs the same {folder}.", saved_state=manifest_digest(folder))
         if from_torch or not holds_state(folder):
             dtypes = (dtype or jnp.float32, param_dtype or jnp.float32, precision)
             options = {**where, **how, "config_kwargs": config_kwargs, **kwargs}

@@ -41,6 +41,10 @@ class Case:
     mesh: tuple[int, ...] | None = None
 
     @property
+    def scale(self):
+        return 1.5 / self.head_size**0.5  # not the default of any kernel
+
+    @property
     def keys(self):
         return self.across or (self.length + self.cached + 5 if self.cached else self.length)
 
@@ -80,7 +84,7 @@ class Case:
     def layer(self, mechanism, platform=None):
         def attend(q, k, v, bias, cache):
             options = {name: getattr(self, name) for name in ("dropout", "causal", "window", "softcap")}
-            layer = Attend(1.5 / self.head_size**0.5, Init(nnx.Rngs(0), precision=self.precision), **options)
+            layer = Attend(self.scale, Init(nnx.Rngs(0), precision=self.precision), **options)
             layer = seeded(layer, jax.random.key(0) if self.dropout else None)
             context = Context(
                 ActivationSharding(mesh_of(q), PartitionAxis()),
@@ -97,12 +101,7 @@ class Case:
         return attend
 
     def with_gradients(self, mechanism, platform=None):
-        def run(*inputs):
-            out, pull_back = jax.vjp(self.layer(mechanism, platform), *inputs)
-            noise = jax.random.normal(jax.random.key(1), out.shape, out.dtype)
-            return out, pull_back(noise)
-
-        return jax.jit(run)
+        return differentiated(self.layer(mechanism, platform))
 
     def results(self, mechanism):
         return jax.device_get(self.with_gradients(mechanism)(*self.inputs()))
@@ -111,6 +110,17 @@ class Case:
         """Every row and every gradient must be the plain path's on one device."""
         close = functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=2e-5)
         jax.tree.map(close, self.results(mechanism), _plain(dataclasses.replace(self, mesh=None)))
+
+
+def differentiated(function):
+    """A compiled function that gives the output, and the gradients of a random projection of it."""
+
+    def run(*inputs):
+        out, pull_back = jax.vjp(function, *inputs)
+        noise = np.random.default_rng(1).integers(-16, 17, out.shape, np.int8)  # eighths are exact in any dtype
+        return out, pull_back(jnp.asarray(noise).astype(out.dtype) / 8)
+
+    return jax.jit(run)
 
 
 @functools.cache

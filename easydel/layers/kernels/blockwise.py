@@ -76,7 +76,8 @@ class _Sweep:
     def backward(self, operands: Operands, out: jax.Array, log_sum: jax.Array, d_out: jax.Array) -> Operands:
         def visit(tile: Operands, dq: jax.Array, given: Any) -> _Sums:
             d_out, log_sum, expected = given
-            scores, pull_back = jax.vjp(self._scores, tile.q, tile.k, tile.bias)
+            wide = tile.q.astype(jnp.float32), tile.k.astype(jnp.float32)  # or each tile's gradients are rounded
+            scores, pull_back = jax.vjp(self._scores, *wide, tile.bias)
             weights = jnp.where(tile.mask.expanded()[:, None, None], jnp.exp(scores - log_sum), 0)
             dv = self._product("BGRTS,BGRTK->BGSK", self._drop(weights, tile), d_out)
             d_weights = self._drop(self._product("BGRTK,BGSK->BGRTS", d_out, tile.v), tile)
@@ -156,7 +157,7 @@ class _Sweep:
 def _attend(sweep: _Sweep, operands: Operands) -> tuple[jax.Array, jax.Array]:
     """The log-sums only tell which rows are empty, and have no gradient.
 
-    The output is kept unrounded for the backward pass: in bfloat16 it would double the error of the gradients.
+    The output is kept unrounded, since the backward pass would hand its rounding on to the gradients.
     """
     return sweep.forward(operands)
 

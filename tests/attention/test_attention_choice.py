@@ -1,0 +1,137 @@
+"""Which path runs, and what each refuses."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax._src.cudnn import fused_attention_stablehlo
+
+import easydel as ed
+from attention_cases import Case
+from easydel.layers.attention import Attend
+from easydel.layers.cache import KeyValues
+from easydel.layers.context import Context
+from easydel.layers.init import Init
+from easydel.layers.kernels import cudnn
+from easydel.layers.kernels.choice import Call, Need, choose
+from easydel.sharding.activations import ActivationSharding, mesh_of
+
+Path = ed.AttentionMechanisms
+
+
+@pytest.mark.parametrize(
+    ("call", "settings", "cpu", "tpu", "gpu"),
+    [
+        (Call(1023, 1023), {}, "vanilla", "vanilla", "vanilla"),
+        (Call(1024, 1024), {}, "blockwise", "splash", "cudnn"),
+        (Call(4, 2**20), {}, "vanilla", "vanilla", "vanilla"),
+        (Call(2048, 2048, dtype="float32"), {}, "blockwise", "splash", "blockwise"),
+        (Call(2048, 2048, dtype="float16"), {}, "blockwise", "blockwise", "cudnn"),
+        (Call(2048, 2048, head_size=256), {}, "blockwise", "splash", "blockwise"),
+        (Call(2048, 2048, sequence_shards=2), {}, "ring", "ring", "ring"),
+        (Call(2048, 2048, needs={Need.SOFTCAP}), {}, "blockwise", "splash", "blockwise"),
+        (Call(2048, 2048, needs={Need.DROPOUT}), {}, "blockwise", "blockwise", "blockwise"),
+        (Call(2048, 4096, needs={Need.SHIFT}), {}, "blockwise", "blockwise", "cudnn"),
+        (Call(2048, 2048, needs={Need.TABLE}), {}, "vanilla", "vanilla", "vanilla"),
+        (Call(2**14, 2**14, needs={Need.TOKEN_MASK}), {}, "blockwise", "splash", "blockwise"),
+        (Call(2048, 2048), {"platform": "jax"}, "blockwise", "blockwise", "blockwise"),
+        (Call(8, 8), {"platform": "pallas"}, "splash", "splash", "splash"),
+        (Call(8, 8), {"mechanism": Path.FLASH_ATTN2}, "blockwise", "splash", "cudnn"),
+        (Call(1, 4096), {"mechanism": Path.SPLASH}, "vanilla", "vanilla", "vanilla"),
+    ],
+)
+def test_the_choice(call, settings, cpu, tpu, gpu):
+    assert [choose(device, call, **settings) for device in ("cpu", "tpu", "gpu")] == [cpu, tpu, gpu]
+
+
+@pytest.fixture
+def with_cudnn(monkeypatch):
+    """JAX asks for cuDNN's version while it traces. Lowering needs nothing more of a GPU."""
+    monkeypatch.setattr(cudnn, "available", lambda: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+
+
+def kernels_for(device, traced):
+    text = traced.lower(lowering_platforms=(device,)).as_text()
+    marks = {"splash": "tpu_custom_call", "cudnn": "__cudnn$fmha", "blockwise": "stablehlo.while"}
+    return [name for name, mark in marks.items() if mark in text]
+
+
+@pytest.mark.parametrize("options", [{"window": 99}, {"padding": True}], ids=str)
+def test_one_trace_gets_the_kernel_of_the_device_that_it_is_lowered_for(options, with_cudnn):
+    case = Case(length=1025, head_size=64, dtype="bfloat16", mesh=(1, 2, 2, 1), **options)
+    traced = case.with_gradients("auto").trace(*case.shapes())
+    assert [kernels_for(device, traced) for device in ("cpu", "tpu", "cuda")] == [["blockwise"], ["splash"], ["cudnn"]]
+
+
+def test_a_gpu_without_cudnn_gets_blockwise():
+    case = Case(length=1024, dtype="bfloat16")
+    assert kernels_for("cuda", jax.jit(case.layer("auto")).trace(*case.shapes())) == ["blockwise"]
+    with pytest.raises(ed.UnsupportedError, match="'cudnn' needs an NVIDIA GPU"):
+        jax.eval_shape(case.layer("cudnn"), *case.shapes())
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "options", "lack"),
+    [
+        ("splash", {"dropout": 0.1}, "attention dropout"),
+        ("splash", {"bias": True, "spans": True}, "position bias and no image spans"),
+        ("splash", {"dtype": "float16"}, "kernel for float16"),
+        ("splash", {"precision": jax.lax.Precision.HIGHEST}, "precision above the default"),
+        ("cudnn", {}, "kernel for float32"),
+        ("cudnn", {"dropout": 0.1, "softcap": 1.0, "bias": True}, "attention dropout and no soft cap and no position"),
+        ("cudnn", {"dtype": "bfloat16", "head_size": 20}, "kernel for heads of size 20"),
+        ("sdpa", {"softcap": 1.0}, "soft cap"),
+    ],
+)
+def test_an_explicit_choice_says_what_it_lacks(mechanism, options, lack, with_cudnn):
+    case = Case(**options)
+    with pytest.raises(ed.UnsupportedError, match=f"attn_mechanism='{mechanism}' has no {lack}"):
+        jax.eval_shape(case.layer(mechanism), *case.shapes())
+
+
+def test_a_mask_given_as_a_table_is_honoured_or_refused():
+    values = jnp.arange(3.0).reshape(1, 1, 3, 1)
+
+    def attend(mechanism):
+        context = Context(ActivationSharding(mesh_of(values), ed.PartitionAxis()), mechanism)
+        layer, table = Attend(1.0, Init(nnx.Rngs(0))), jnp.eye(3, dtype=bool)[None, ::-1]
+        return layer.over(jnp.ones((1, 3, 1, 1)), KeyValues(values, values), table, context)
+
+    assert jax.jit(attend, static_argnums=0)(Path.AUTO).ravel().tolist() == [2, 1, 0]
+    with pytest.raises(ed.UnsupportedError, match="no mask given as a whole table"):
+        attend(Path.BLOCKWISE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"platform": "triton"}, "platform='triton' has no kernels"),
+        ({"platform": "pallas", "attn_mechanism": "ring"}, "means the splash kernel"),
+        ({"platform": "jax", "attn_mechanism": "splash"}, "only XLA's own operations"),
+        ({"attn_mechanism": "ring", "shard_attention_computation": False}, "forbids"),
+    ],
+)
+def test_contradictory_settings_are_refused(settings, message):
+    with pytest.raises(ed.UnsupportedError, match=message):
+        ed.LlamaConfig(**settings)
+
+
+def test_a_family_without_attention_refuses_its_kernel():
+    with pytest.raises(ed.UnsupportedError, match="platform='pallas' has no kernel"):
+        ed.RwkvConfig(platform="pallas")
+
+
+@pytest.mark.full
+def test_a_short_call_does_not_import_pallas():
+    code = """if True:
+        import sys, jax, easydel as ed
+        model = ed.LlamaForCausalLM.lazy_init(ed.LlamaConfig(num_hidden_layers=1))
+        for length in (1000, 1024):
+            jax.eval_shape(lambda model, ids: model(ids).logits, model, jax.ShapeDtypeStruct((1, length), "int32"))
+            print("jax.experimental.pallas" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]

@@ -21,6 +21,7 @@ from easydel.sharding.axes import Dim
 @register_config("olmo2")
 class Olmo2Config(LlamaConfig):
     refused: ClassVar[Mapping[str, Any]] = {**LlamaConfig.refused, "mlp_bias": False}
+    scaling_key: ClassVar[str] = "type"
 
     vocab_size: int = 50304
     rms_norm_eps: float = 1e-5

@@ -24,6 +24,7 @@ from easydel.utils.errors import warn
 @register_config("phi3")
 class Phi3Config(MistralConfig):
     refused: ClassVar[Mapping[str, Any]] = {"attention_bias": False, "mlp_bias": False, "embd_pdrop": 0.0}
+    scaling_key: ClassVar[str] = "type"
 
     vocab_size: int = 32064
     hidden_size: int = 3072

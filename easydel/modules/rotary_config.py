@@ -1,7 +1,7 @@
 """The config of a family with rotary embeddings, in the spellings of transformers 4 and 5."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.layers.rotary import Rope
@@ -13,6 +13,8 @@ _MOVED = {"rope_theta", "partial_rotary_factor"}  # at the top in version 4, and
 
 class RotaryConfig(EasyDeLBaseConfig):
     """Version 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`."""
+
+    scaling_key: ClassVar[str] = "rope_type"  # for some families, version 4 accepts only the older name, "type"
 
     max_position_embeddings: int = 2048
     rope_theta: float = 10_000.0
@@ -59,4 +61,7 @@ class RotaryConfig(EasyDeLBaseConfig):
         return settings | {"rope_scaling": None if kind == "default" else scaling}
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"rope_parameters": self.rope_parameters}
+        document = super().to_dict() | {"rope_parameters": self.rope_parameters}
+        if "rope_type" in (scaling := document["rope_scaling"] or {}):
+            scaling[self.scaling_key] = scaling.pop("rope_type")
+        return document

@@ -72,6 +72,15 @@ def test_version_4_spellings_mean_what_they_do_in_transformers(family, older):
 
 
 @pytest.mark.parametrize(
+    ("family", "keys"), [("phi3", {"type", "short_factor", "long_factor"}), ("olmo2", {"type", "factor"})]
+)
+def test_exported_scaling_has_just_the_keys_that_version_4_accepts(family, keys):
+    config = ed.AutoEasyDeLConfig.from_dict({"model_type": family, **CONFIGS[family][0]})
+    assert config.to_dict()["rope_scaling"].keys() == keys
+    assert ed.AutoEasyDeLConfig.from_dict(config.to_dict()) == config
+
+
+@pytest.mark.parametrize(
     ("family", "setting", "error"),
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, ed.UnsupportedError),

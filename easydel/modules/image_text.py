@@ -71,6 +71,7 @@ class ImageTextModel(EasyDeLBaseModule):
     part_names: ClassVar[tuple[str, str, str]] = ("vision_tower", "multi_modal_projector", "language_model")
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     ignored_keys: ClassVar[tuple[str, ...]] = (*OLD_BUFFERS, r"rotary_emb\.inv_freq$", r"\blm_head\.")
+    heads_and_routers: ClassVar[tuple[str, ...]] = (r"^lm_head$", r"\.gate$")  # the decoder may have experts
 
     def build_decoder(self, init: Init) -> Decoder:
         text = self.config.text_config
@@ -162,6 +163,7 @@ class ImageTextToText(CausalLM):
 
     trunk_class: ClassVar[type[ImageTextModel]]
     ignored_keys: ClassVar[tuple[str, ...]] = ImageTextModel.ignored_keys[:-1]
+    heads_and_routers = ImageTextModel.heads_and_routers
 
     def build(self, init: Init) -> None:
         config = self.config

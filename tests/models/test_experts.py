@@ -13,9 +13,11 @@ from jax.sharding import AbstractMesh
 
 import easydel as ed
 from contract.decoders import CASES
+from contract.vision import VISION
 from easydel.layers.experts import Experts
 from easydel.layers.init import Init
 from easydel.layers.mlp import GatedMLP
+from easydel.layers.selection import select_layers
 from easydel.sharding.activations import ActivationSharding
 from tiny import Tiny, as_torch, assert_close, load, on_mesh, token_ids, trained
 
@@ -115,6 +117,12 @@ def test_no_device_holds_or_gathers_a_whole_expert_under_tp(mixtral):
     program = jax.jit(lambda layer, x: layer(x, sharding)).lower(layer, np.ones((2, 16, 32), np.float32)).compile()
     assert "f32[32,12]" in program.as_text()
     assert not re.search(r"f32\[(32,48|48,32)\]", program.as_text())
+
+
+def test_routers_under_an_image_model_are_spared_too():
+    config = ed.LlavaConfig(text_config={"model_type": "mixtral", **MIXTRAL.config}, vision_config=VISION)
+    layers = select_layers(ed.LlavaForConditionalGeneration.lazy_init(config), None, "pattern")
+    assert {path[-1] for path in layers} & {"gate", "w1"} == {"w1"}
 
 
 def test_the_planner_counts_the_chosen_experts_alone():

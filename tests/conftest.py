@@ -44,10 +44,8 @@ def compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
+def free_programs_if_crowded():
     """Each compiled program maps memory, and Linux allows a process 65,530 mappings."""
-    yield
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:
             crowded = sum(1 for _ in maps) > 25_000
@@ -55,3 +53,27 @@ def _free_compiled_programs():
             import jax
 
             jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _no_libtpu(monkeypatch):
+    """Where it is installed, `verify` would ask it. That is for `make tpu`."""
+    monkeypatch.setattr("easydel.analysis.tpu_compiler.is_installed", lambda: False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    yield
+    free_programs_if_crowded()
+
+
+@pytest.fixture
+def sweeping():
+    """For many tiny models, whose time goes to compiling. XLA partitions and fuses as ever; LLVM does the least."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+    free_programs_if_crowded()

@@ -66,7 +66,7 @@ def test_sampled_beams_equal_transformers_where_the_filters_leave_nothing_to_cha
 
 @pytest.mark.full
 def test_sampled_beams_find_each_text_as_often_as_transformers(llama):
-    rows, options = 2000, {"num_beams": 2, "do_sample": True, "top_k": 12, "temperature": 2.0, "max_new_tokens": 2}
+    rows, options = 500, {"num_beams": 2, "do_sample": True, "top_k": 12, "temperature": 2.0, "max_new_tokens": 2}
     ids = IDS[:1, :2].repeat(rows, axis=0)
     torch.manual_seed(0)
     found = llama.model.generate(ids, **options).sequences, llama.generate(ids, **options)

@@ -84,9 +84,9 @@ def subjects(tmp_path_factory):
 
 @pytest.fixture
 def subject(request, subjects):
-    yield subjects(request.param)
     if request.node.get_closest_marker("full"):
-        jax.clear_caches()  # a process may map only so many compiled programs
+        request.getfixturevalue("sweeping")
+    return subjects(request.param)
 
 
 @pytest.mark.parametrize(("task", "model_type"), MODULES)

@@ -1,14 +1,20 @@
-"""Compile each attention path, with its gradients, for a TPU v5e that needn't be there. It needs libtpu."""
+"""Compile each attention path, with its gradients, for a TPU v5e that needn't be there. It needs libtpu.
 
+Arguments name the checks to run; without any, it runs them all.
+"""
+
+import os
 import sys
 from pathlib import Path
 
+import jax
 from jax.experimental import topologies
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 from attention_cases import Case  # noqa: E402
+from easydel.analysis.tpu_compiler import ISOLATION  # noqa: E402
 
 LLAMA = {"heads": 32, "key_heads": 8, "head_size": 128, "dtype": "bfloat16", "padding": True}
 # The mechanism, the shapes, and whether the program must hold the splash kernel.
@@ -27,8 +33,11 @@ CHECKS = {
 
 
 def main() -> None:
+    os.environ.update(ISOLATION)
+    jax.config.update("jax_platforms", "cpu")
     devices = topologies.get_topology_desc("v5e:2x4", "tpu").devices
-    for name, (mechanism, case, splash) in CHECKS.items():
+    for name in sys.argv[1:] or CHECKS:
+        mechanism, case, splash = CHECKS[name]
         compiled = case.with_gradients(mechanism).lower(*case.shapes(devices)).compile()
         text, temporary = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
         print(f"{name}: {temporary / 2**20:.0f} MiB of temporary memory", flush=True)

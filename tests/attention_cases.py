@@ -89,7 +89,7 @@ class Case:
             context = Context(
                 ActivationSharding(mesh_of(q), PartitionAxis()),
                 AttentionMechanisms(mechanism),
-                offset=jnp.int32(self.cached) if self.cached else None,
+                offset=self.cached or None,
                 platform=platform,
                 **self.masks(),
             )

@@ -48,6 +48,7 @@ def cudnn_calls(monkeypatch):
         ("ring", {**EVERYTHING, "mesh": (1, 1, 2, 4)}),
         ("splash", {**USUAL, "length": 300, "window": 70, "softcap": 2.0, "mesh": MESH}),
         pytest.param("splash", {"length": 256}, marks=full),
+        pytest.param("splash", {"length": 256, "causal": False, "window": 999, "mesh": MESH}, marks=full),
     ],
     ids=str,
 )
@@ -77,7 +78,7 @@ LACKING = [("splash", "bias"), ("cudnn", "bias")]
     ids=str,
 )
 def test_other_shapes_and_masks(mechanism, options, small_tiles, cudnn_calls):
-    mesh = {"ring": (1, 1, 2, 4), "splash": MESH}.get(mechanism)
+    mesh = (1, 1, 2, 4) if mechanism in ("ring", "splash") else None
     Case(length=139, **options, mesh=mesh).check(mechanism)
 
 

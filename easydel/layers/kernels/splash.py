@@ -20,12 +20,17 @@ def splash(operands: Operands, scoring: Scoring, split: Split, *, interpret: boo
 
     (_, H, T, _), S, mask = operands.q.shape, operands.k.shape[2], operands.mask
     shards = split.count(split.queries)
-    t, s = tile_size(-(-T // shards), TILE, _LANES), tile_size(S, TILE, _LANES)
-    shape = round_up(T, t * shards), round_up(S, s)
-    if mask.window is not None:
-        pattern: Any = library.LocalMask(shape, (mask.window - 1, 0 if mask.causal else mask.window - 1), offset=0)
-    else:
-        pattern = library.CausalMask(shape) if mask.causal else library.FullMask(shape)
+    t = tile_size(-(-T // shards), TILE, _LANES)
+    queries = round_up(T, t * shards)
+    window = mask.window if mask.window and mask.window < S else None
+    # Added keys give every added query one in its window. They also give a mask that hides nothing a tile that it
+    # hides in part, without which the library can't split the queries.
+    keys = queries if window else S + (shards > 1 and not mask.causal)
+    s = tile_size(keys, TILE, _LANES)
+    shape = queries, round_up(keys, s)
+    pattern: Any = library.CausalMask(shape, offset=0 if mask.causal else S - 1)
+    if window:
+        pattern = library.LocalMask(shape, (window - 1, 0 if mask.causal else window - 1), offset=0)
     kernel = library.make_splash_mha(
         library.MultiHeadMask([pattern] * (H // split.count(split.heads))),
         block_sizes=library.BlockSizes(t, s, block_q_dkv=t, block_kv_dkv=s, block_q_dq=t, block_kv_dq=s),

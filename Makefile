@@ -6,8 +6,10 @@ TORCH ?= torch==2.13.0
 # A file's tests share compiled programs, so each file stays with one worker.
 WORKERS ?= 2
 PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile
+# libtpu stays out of the tests' environment. RUN is a launcher for what loads it, such as `unshare -rn`.
+TPU_VENV ?= .venvs/tpu
 
-.PHONY: demo lab lessons test test-quick test-full lint format stacks bench clean
+.PHONY: demo lab lessons test test-quick test-full lint format stacks bench tpu clean
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -60,6 +62,14 @@ stacks: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	for script in beside_torch loading_memory attention planning views; do $(BIN)/python benchmarks/$$script.py || exit; done
+
+$(TPU_VENV)/.tpu: pyproject.toml
+	$(PYTHON) -m venv $(TPU_VENV)
+	$(TPU_VENV)/bin/python -m pip install --quiet $(TPU_PINS) --editable '.[tpu]'
+	@touch $@
+
+tpu: $(TPU_VENV)/.tpu
+	JAX_PLATFORMS=cpu $(RUN) $(TPU_VENV)/bin/python tests/tpu/record.py $(CASES)
 
 clean:
 	rm -rf build dist $(VENV) .venvs

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from easydel.analysis.splits import Axes
+from easydel.layers.attention import Attend
 from easydel.layers.experts import Experts
 from easydel.layers.stack import Block
 from easydel.sharding.axes import Dim, as_names, axis_roles
@@ -85,6 +86,8 @@ class Attention(NamedTuple):
     kv_heads: int
     head_size: int
     count: int  # type: ignore[assignment]
+    drops: bool  # whether it has dropout
+    capped: bool  # whether its scores have a soft cap
 
 
 class Anatomy:
@@ -94,6 +97,7 @@ class Anatomy:
         self.model, self.config = model, model.config
         nodes = dict(tree.walk(model))
         blocks = {path for path, node in nodes.items() if isinstance(node, Block)}
+        self._attends = [node for node in nodes.values() if isinstance(node, Attend)]
         self.layers = max(len(blocks) * repeats, 1)
 
         kinds: dict[TreePath, int] = {}
@@ -143,11 +147,14 @@ class Anatomy:
     def attention(self) -> list[Attention]:
         """Each attention layer ends in one kernel that reads its heads."""
         kernels, found = [tensor for tensor in self.tensors if tensor.is_kernel], []
+        drops = any(layer.dropout.rate for layer in self._attends)
+        capped = any(layer.softcap is not None for layer in self._attends)
         for last in kernels:
             if last.in_block and last.dims[0].axis == "heads" and (heads := last.dims[0].heads):
                 siblings = (other.dims[-1] for other in kernels if other.branch == last.branch)
                 kv_heads = next((dim.heads for dim in siblings if dim.axis == "kv_heads"), None)
-                found.append(Attention(last.branch, heads, kv_heads or heads, last.dims[0].size // heads, last.count))
+                sizes = heads, kv_heads or heads, last.dims[0].size // heads, last.count
+                found.append(Attention(last.branch, *sizes, drops, capped))
         return found
 
     def layout_key(self, mesh: Mapping[str, int]) -> Any:

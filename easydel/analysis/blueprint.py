@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import os
+import re
 from typing import Any
 
 import jax
@@ -12,15 +13,16 @@ import jax.numpy as jnp
 from easydel.analysis.anatomy import Anatomy
 from easydel.analysis.job import Job
 from easydel.analysis.presets import find_preset
-from easydel.analysis.subject import as_model
-from easydel.checkpoints.peft_format import ADAPTER_CONFIG
+from easydel.analysis.subject import Subject, as_model
+from easydel.checkpoints.peft_format import load_adapter
 from easydel.formats.quantized import QuantizedArray
 from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.loading import has_adapter
 from easydel.layers.pieces import Packed
+from easydel.layers.rolled import kind_of, runs_of
 from easydel.layers.stack import Stack
 from easydel.modules.auto.auto_modeling import BaseAutoEasyModel
 from easydel.modules.decoder import CausalLM
-from easydel.utils.errors import warn
 from easydel.utils.frozen import freeze
 
 
@@ -32,15 +34,13 @@ class Blueprint:
         self.loaded = isinstance(model, EasyDeLBaseModule)
         self.preset = find_preset(model) if isinstance(model, str) and not os.path.isdir(model) else None
         self.source: str | None = self.preset.repo if self.preset else os.fspath(model) if named else None
-        # A preset's layers are all alike, so one stands for them; building 126 would take most of a second.
-        self.sample = _shapes(as_model(self.preset._replace(layers=1).config if self.preset else model))
+        self._subject: Any = _shapes(model) if self.loaded else Subject.of(model)
+        # Layers repeat, so the first few stand for all. Building 126 would take a second, and 6,144 experts a minute.
+        self.sample, self._repeats = self._shortened() or (self.whole, 1)
         self.name = os.fspath(model) if named else type(self.sample).__name__
         self.generates = isinstance(self.sample, CausalLM)
-        self._repeats = self.preset.layers if self.preset else 1
         self._anatomies: dict[Any, Anatomy] = {}
         self._caches: dict[Any, list[tuple[Any, int]]] = {}
-        if self.source and os.path.isfile(os.path.join(self.source, ADAPTER_CONFIG)):
-            warn(f"The adapter in {self.source} is not counted. Load the model, and plan that.")
 
         tensors = Anatomy(self.sample, self._repeats).tensors
         adapters = [tensor for tensor in tensors if tensor.kernel]
@@ -51,7 +51,35 @@ class Blueprint:
     @functools.cached_property
     def whole(self) -> Any:
         """The model with every layer."""
-        return _shapes(as_model(self.preset.config)) if self.preset else self.sample
+        if self.loaded:
+            return self._subject
+        model = self._subject.model
+        return _shapes(load_adapter(model, self._subject.source, shapes_only=True) if self._has_adapter else model)
+
+    @functools.cached_property
+    def _has_adapter(self) -> bool:
+        """`from_pretrained` would load it. Only its file tells which layers it adapts, so that is fetched."""
+        return not self.loaded and self._subject.source is not None and has_adapter(self._subject.source)
+
+    def _shortened(self) -> tuple[Any, int] | None:
+        """A decoder of as few layers as it takes for them to repeat, and how many times they do."""
+        if self.preset:
+            return _shapes(as_model(self.preset._replace(layers=1).config)), self.preset.layers
+        config = self._subject.config
+        if config.partition_rules:  # they may tell one layer from another
+            return None
+        # A model with the fewest experts repeats as the real one does.
+        counts = [name for name in vars(config) if re.fullmatch(r"num_\w*experts", name)]
+        thin = bool(counts) and not (self.loaded or self._has_adapter or self._subject.quantized)
+        model = as_model(config.replace(**dict.fromkeys([*counts, "num_experts_per_tok"], 1))) if thin else self.whole
+        if not isinstance(model, CausalLM):
+            return None
+        run, *others = runs_of([kind_of(Packed.of(block)) for block in model.blocks])
+        if others:
+            return None
+        short = _shapes(as_model(config.replace(num_hidden_layers=run.period)) if thin else model)
+        del short.blocks[run.period :]
+        return short, run.turns
 
     @property
     def auto_class(self) -> str:
@@ -71,7 +99,8 @@ class Blueprint:
         key = freeze([job.param_dtype, job.quantize_kwargs, job.lora_kwargs])
         if key not in self._anatomies:
             # A pattern or a recipe may tell one layer from another.
-            alike = not (job.quantization_pattern or job.quantization_recipe or job.lora_pattern or job.lora_options)
+            patterns = filter(None, (job.quantization_pattern, job.lora_pattern))
+            alike = not (job.quantization_recipe or job.lora_options) and all(map(_names_alone, patterns))
             model, repeats = (self.sample, self._repeats) if alike else (self.whole, 1)
             self._anatomies = dict(list(self._anatomies.items())[-15:])
             self._anatomies[key] = Anatomy(prepare(model, job), repeats)
@@ -100,6 +129,12 @@ def prepare(model: Any, job: Job) -> Any:
     if job.quantize_kwargs:
         model = model.quantize(**job.quantize_kwargs, verbose=False)
     return model.apply_lora_to_layers(**job.lora_kwargs) if job.lora_kwargs else model
+
+
+def _names_alone(pattern: Any) -> bool:
+    """Whether a pattern, such as `q_proj|v_proj`, is blind to a layer's number."""
+    parts = [pattern] if isinstance(pattern, str) else pattern if isinstance(pattern, tuple) else [None]
+    return all(isinstance(part, str) and re.fullmatch(r"([A-Za-z_|()$]|\.\*)*", part) for part in parts)
 
 
 def _shapes(model: Any) -> Any:

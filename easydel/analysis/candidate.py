@@ -16,6 +16,7 @@ from easydel.utils.paths import fold, join
 from easydel.utils.text import format_bytes
 
 _LAYOUT_SETTINGS = ("sharding_axis_names", "partition_axis", "shard_attention_computation", "partition_rules")
+_ATTENTION_SETTINGS = ("attn_mechanism", "platform")
 _LOADER_NAMES = {"method": "quantization_method", "block_size": "quantization_block_size"}
 
 
@@ -113,8 +114,9 @@ class Candidate:
     def settings(self) -> dict[str, Any]:
         """The run settings, as `model.with_config` takes them."""
         config, job = self._model.anatomy.config, self._model.job
-        settings = {name: getattr(config, name) for name in _LAYOUT_SETTINGS}
+        settings = {name: getattr(config, name) for name in _LAYOUT_SETTINGS + _ATTENTION_SETTINGS}
         settings = {name: value for name, value in settings.items() if value != getattr(EasyDeLBaseConfig, name)}
+        settings |= {name: settings[name].value for name in _ATTENTION_SETTINGS if name in settings}
         if job.trains and (job.gradient_checkpointing or config.gradient_checkpointing):
             settings["gradient_checkpointing"] = job.gradient_checkpointing
         return {"sharding_axis_dims": self.sharding_axis_dims, **settings}
@@ -131,8 +133,8 @@ class Candidate:
     @property
     def unchecked_load_kwargs(self) -> dict[str, Any]:
         job, kwargs = self._model.job, self.settings
-        if "gradient_checkpointing" in kwargs:
-            kwargs["config_kwargs"] = {"gradient_checkpointing": kwargs.pop("gradient_checkpointing")}
+        if nested := [name for name in ("gradient_checkpointing", *_ATTENTION_SETTINGS) if name in kwargs]:
+            kwargs["config_kwargs"] = {name: kwargs.pop(name) for name in nested}
         kwargs |= {"auto_shard_model": True, "dtype": job.dtype, "param_dtype": job.param_dtype}
         quantization = job.quantize_kwargs or {}
         kwargs |= {_LOADER_NAMES.get(name, name): value for name, value in quantization.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The collectives of a program that XLA compiled for CPU devices, read from its text."""
+"""The collectives of a program that XLA compiled, read from its text."""
 
 import collections
 import math
@@ -10,7 +10,8 @@ import numpy as np
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _COLLECTIVE = re.compile(
-    r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast)\("
+    r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast)"
+    r"(-start)?\("
 )
 _CALL = re.compile(r"\b(body|calls|to_apply|true_computation|false_computation|branch_computations)=(\{[^}]*\}|[^, ]+)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -27,8 +28,15 @@ class Collective(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def read_collectives(hlo: str, mesh: Mapping[str, int]) -> list[Collective]:
-    """Equal collectives are counted together, and one in a loop once for each turn. The most traffic comes first."""
+class Instruction(NamedTuple):
+    """A line of a program, and how often it runs in a call. One in a fusion makes no array of its own."""
+
+    line: str
+    runs: int
+    fused: bool
+
+
+def instructions(hlo: str) -> Iterator[Instruction]:
     bodies: dict[str, list[str]] = {}
     lines: list[str] = []
     entry = ""
@@ -38,27 +46,60 @@ def read_collectives(hlo: str, mesh: Mapping[str, int]) -> list[Collective]:
             entry = header[2] if header[1] else entry
         else:
             lines.append(line)
+    return _under(bodies, entry, 1, False)
 
+
+def read_collectives(hlo: str, mesh: Mapping[str, int]) -> list[Collective]:
+    """Equal collectives are counted together, and one in a loop once for each turn. The most traffic comes first."""
     counts: collections.Counter[tuple[str, tuple[str, ...], str, int]] = collections.Counter()
-    for line, runs in _instructions(bodies, entry, 1):
-        if found := _COLLECTIVE.search(line):
-            groups, arrays = _groups(line, math.prod(mesh.values())), _ARRAY.findall(found[1])
-            size = sum(math.prod(_numbers(shape)) * int(bits or 8) // 8 for _, bits, shape in arrays)
-            size *= groups.shape[1] if found[2] == "reduce-scatter" else 1
-            dtypes = "+".join(sorted({dtype for dtype, _, _ in arrays}))
-            counts[found[2], _axes_crossed(groups, mesh), dtypes, size] += runs
+    chains = set()
+    for line, runs, fused in instructions(hlo):
+        if not (found := _COLLECTIVE.search(line)):
+            continue
+        # A TPU overlaps a collective with several fusions, and writes it into each.
+        if fused and (chain := tuple(re.findall(r'channel_id=\d+|chain_id="\d+"', line)))[1:]:
+            if chain in chains:
+                continue
+            chains.add(chain)
+        kind, groups, arrays = found[2], _groups(line, math.prod(mesh.values())), _ARRAY.findall(found[1])
+        if found[3] and kind != "all-reduce":  # it gives back its operands, then its results, then flags
+            arrays = [array for array in arrays if array[2]] or arrays[:2]
+            arrays = arrays[len(arrays) // 2 :]
+        size = _bytes(arrays) * (groups.shape[1] if kind == "reduce-scatter" else 1)
+        dtypes = "+".join(sorted({dtype for dtype, _, _ in arrays}))
+        counts[kind, _axes_crossed(groups, mesh), dtypes, size] += runs
     found_all = [Collective(*key, count) for key, count in counts.items()]
     return sorted(found_all, key=lambda collective: -collective.bytes * collective.count)
 
 
-def _instructions(bodies: Mapping[str, list[str]], name: str, runs: int) -> Iterator[tuple[str, int]]:
-    """Each instruction under this computation, and how often it runs. A loop of unknown length counts once."""
+def parameter_bytes(hlo: str) -> int:
+    """What one device passes to the program, without the padding of its layouts."""
+    found = re.search(r"^ENTRY \S+ \((.*)\) -> ", hlo, re.MULTILINE)
+    if found is None:
+        raise ValueError(f"This version of XLA spells a program's parameters in an unknown way: {hlo[:300]}")
+    return _bytes(_ARRAY.findall(found[1]))
+
+
+def _bytes(arrays: list[tuple[str, str, str]]) -> int:
+    return sum(math.prod(_numbers(shape)) * int(bits or 8) // 8 for _, bits, shape in arrays)
+
+
+def _under(bodies: Mapping[str, list[str]], name: str, runs: int, fused: bool) -> Iterator[Instruction]:
     for line in bodies.get(name, ()):
-        yield line, runs
+        yield Instruction(line, runs, fused)
         for role, called in _CALL.findall(line):
-            turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', line) if role == "body" else None
+            turns = _turns(line, bodies) if role == "body" else 1
             for callee in re.findall(r"[\w.\-]+", called):
-                yield from _instructions(bodies, callee, runs * (int(turns[1]) if turns else 1))
+                yield from _under(bodies, callee, runs * turns, fused or " fusion(" in line)
+
+
+def _turns(loop: str, bodies: Mapping[str, list[str]]) -> int:
+    """A TPU's program doesn't say, but JAX's loops count from 0 to a constant. One of unknown length counts once."""
+    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop):
+        return int(known[1])
+    condition = "\n".join(bodies[re.findall(r"condition=%?([\w.\-]+)", loop)[0]])
+    limits = re.findall(r" constant\((\d+)\)", condition)
+    return int(limits[0]) if len(limits) == 1 and "direction=LT" in condition else 1
 
 
 def _numbers(text: str | None) -> list[int]:

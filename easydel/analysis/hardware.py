@@ -68,6 +68,17 @@ class Hardware:
     def hosts(self) -> int:
         return -(-self.devices // self.devices_per_host)
 
+    @property
+    def tpu(self) -> str | None:
+        """The generation of a TPU slice, such as "v5e". Other hardware has none."""
+        kind = self.name.removeprefix("local ").partition("-")[0]
+        return kind if self.topology and kind in _CHIPS and _CHIPS[kind].grid_axes else None
+
+    @property
+    def chip_grid(self) -> tuple[int, ...]:
+        """A TPU slice's `topology` in chips, of which a v3 is two devices."""
+        return (*self.topology[:-1], self.topology[-1] // _CHIPS[self.tpu].devices) if self.tpu else ()
+
     @classmethod
     def of(cls, hardware: "Hardware | str") -> "Hardware":
         """By name: `"v5e-8"`, `"v4-4x4x4"`, `"h100-16"`, `"t4"`, `"colab"`, `"kaggle"` or `"local"`.

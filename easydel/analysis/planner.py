@@ -61,7 +61,7 @@ class Plan:
             raise ValueError("This model is quantized or has adapters, so it can't be trained in full. Plan 'lora'.")
         if not blueprint.generates and (unused := {"prompt_len", "cache_dtype"} & _given(asked)):
             raise UnsupportedError(f"{blueprint.name} does not generate, so {unused.pop()} plays no part.")
-        self._memory = MemoryModel(blueprint, job)
+        self._memory = MemoryModel(blueprint, job, hardware)
         self.axis_names = tuple(blueprint.sample.config.sharding_axis_names)
 
     @property
@@ -72,7 +72,7 @@ class Plan:
     @functools.cached_property
     def candidates(self) -> list[Candidate]:
         """Best first: those that fit by their speed, and then the rest by their memory."""
-        loaded = self.blueprint.sample if self.blueprint.loaded else None
+        loaded = self.blueprint.whole if self.blueprint.loaded else None
         ranked = sorted((Candidate.of(self._memory, self.hardware, m, loaded) for m in self._meshes), key=self._rank)
         return [candidate.explained(ranked[0]) for candidate in ranked]
 
@@ -160,21 +160,31 @@ class Plan:
         meshes = (mesh for mesh in self._meshes if len(mesh) == 1 or mesh.get(dp or "", 1) == 1)
         return any(sum(memory.state(m)) <= limit and memory.on(memory.splits(m)).total <= limit for m in meshes)
 
-    def verify(self, sharding_axis_dims: Sequence[int] | None = None, layers: int | None = None) -> Verification:
-        """Compile the real step for simulated CPU devices: by default, on the best mesh and with every layer.
+    def verify(
+        self,
+        sharding_axis_dims: Sequence[int] | None = None,
+        layers: int | None = None,
+        *,
+        compiler: str = "auto",
+        quick: bool = False,
+    ) -> Verification:
+        """Compile the real step from shapes: by default, on the best mesh and with every layer.
 
-        A deep model takes minutes to compile. With `layers`, only its first few are, and are compared with a plan of
-        the same few.
+        The `compiler` is `"tpu"` for a TPU slice where libtpu is installed, and else `"cpu"`, for simulated devices.
+        With `layers`, only the first few are compiled, and are compared with a plan of the same few. With `quick`,
+        a TPU's train step is compiled only as far as its memory and collectives, which leaves out the code's own size.
         """
         candidate = self.best if sharding_axis_dims is None else self.candidate(sharding_axis_dims)
-        return verify(self.blueprint, self.job, candidate.mesh, layers)
+        return verify(self.blueprint, self.job, self.hardware, candidate.mesh, layers, compiler, quick)
 
     @property
     def assumptions(self) -> list[str]:
         job, hardware = self.job, self.hardware
+        paths = " and ".join(self._memory.attention_paths(self._memory.splits(self.best.mesh)))
+        basis = "Near the limit, ask verify()." if hardware.tpu else "They are calibrated only for TPUs."
         lines = [
             "Exact, from the code that places the arrays: weights, the Trainer's copy, gradients, optimizer and cache.",
-            "Estimated: activations and logits, for plain attention that holds every score. XLA may need less or more.",
+            f"Estimated: activations and logits{f', with {paths} attention' if paths else ''}. {basis}",
             f"Times are lower bounds: peak {hardware.dtype} speed, with communication hidden behind the chip's work.",
         ]
         if self._memory.cache_row:

@@ -98,7 +98,7 @@ class _Step:
         decoding = bool(self.model.cache_row)
         slots = job.cache_slots if decoding else job.seq_len
         self.attention_read = self.model.cache_bytes(splits)
-        for _, heads, kv_heads, head_size, count in self.model.anatomy.attention:
+        for _, heads, kv_heads, head_size, count, *_ in self.model.anatomy.attention:
             queries = splits.size("queries", splits.rows, heads, splits.length, head_size)
             key_shape = splits.rows, kv_heads, slots, head_size
             across = splits.of("keys", *key_shape)[2]

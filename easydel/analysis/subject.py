@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from easydel.analysis.presets import PRESETS, find_preset
 from easydel.checkpoints.key_map import key_map, locate
@@ -14,6 +14,7 @@ from easydel.formats.quantized import Format
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.factory import registered_modules
+from easydel.infra.loading import base_of
 from easydel.modules.auto.auto_modeling import AutoEasyDeLConfig
 from easydel.quantization.apply import with_formats
 from easydel.utils.enums import TaskType
@@ -24,13 +25,40 @@ from easydel.utils.text import did_you_mean
 
 def as_model(model: Any) -> Any:
     """A model as it is. A preset, a Hub name, a folder or a config gives one with shapes only, fetching no weights."""
-    if isinstance(model, EasyDeLBaseModule):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return _as_stored(_shapes_only(_named_config(model)), model)
-    if isinstance(model, EasyDeLBaseConfig | Mapping) or hasattr(model, "model_type"):
-        return _shapes_only(AutoEasyDeLConfig.from_dict(model))
-    raise TypeError(f"Expected a model, a config, a preset, a Hub name or a folder, not {type(model).__name__}.")
+    return model if isinstance(model, EasyDeLBaseModule) else Subject.of(model).model
+
+
+class Subject(NamedTuple):
+    """What a name or a config tells before any layer is built. `quantized` is a saved model's record of formats."""
+
+    config: EasyDeLBaseConfig
+    source: Source | None = None
+    quantized: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "Subject":
+        if isinstance(model, EasyDeLBaseConfig | Mapping) or hasattr(model, "model_type"):
+            return cls(AutoEasyDeLConfig.from_dict(model))
+        if not isinstance(model, str | os.PathLike):
+            raise TypeError(
+                f"Expected a model, a config, a preset, a Hub name or a folder, not {type(model).__name__}."
+            )
+        config = _named_config(model)
+        if isinstance(model, str) and find_preset(model) and not os.path.isdir(model):
+            return cls(config)
+        source = Source.open(model)
+        return cls(config, source, _stored_formats(base_of(source)))
+
+    @property
+    def model(self) -> Any:
+        """Shapes only, quantized as `save_pretrained` recorded it, if it did."""
+        model, listed, formats = _shapes_only(self.config), self.quantized, {}
+        if not listed:
+            return model
+        for path, entry in key_map(model).items():
+            if found := locate(entry, listed, model.base_model_prefix):
+                formats[path] = Format(listed[found.key]["method"], listed[found.key]["block_size"])
+        return with_formats(model, formats)
 
 
 def _named_config(name: str | os.PathLike[str]) -> EasyDeLBaseConfig:
@@ -47,25 +75,18 @@ def _named_config(name: str | os.PathLike[str]) -> EasyDeLBaseConfig:
         raise CheckpointError(f"{error} Nor is it a preset ({', '.join(PRESETS)}).{hint}") from error
 
 
-def _as_stored(model: Any, name: str | os.PathLike[str]) -> Any:
-    """Quantized as `save_pretrained` recorded it, if it did."""
-    if isinstance(name, str) and find_preset(name) and not os.path.isdir(name):
-        return model
-    file = Source.open(name).find(CONFIG)
+def _stored_formats(source: Source) -> Mapping[str, Any] | None:
+    file = source.find(CONFIG)
     settings = read_json(file).get("quantization_config") if file else None
     if not settings:
-        return model
-    unpacker(settings, os.fspath(name))  # it refuses the formats that loading refuses
+        return None
+    unpacker(settings, source.name)  # it refuses the formats that loading refuses
     if settings.get("quant_method") != "easydel":
         raise UnsupportedError(
-            f"{name} was quantized by bitsandbytes, whose config doesn't say how each tensor is stored. Load it with "
-            "from_pretrained and pass the model, or pass the name of the unquantized model."
+            f"{source.name} was quantized by bitsandbytes, whose config doesn't say how each tensor is stored. Load it "
+            "with from_pretrained and pass the model, or pass the name of the unquantized model."
         )
-    listed, formats = settings["tensors"], {}
-    for path, entry in key_map(model).items():
-        if found := locate(entry, listed, model.base_model_prefix):
-            formats[path] = Format(listed[found.key]["method"], listed[found.key]["block_size"])
-    return with_formats(model, formats)
+    return settings["tensors"]
 
 
 @functools.lru_cache(maxsize=16)  # views ask again at each change of a control, and models never change in place

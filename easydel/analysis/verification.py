@@ -1,5 +1,6 @@
 """Holding a plan against what XLA really compiles."""
 
+import collections
 import dataclasses
 import math
 import numbers
@@ -15,8 +16,11 @@ from typing import Any
 import jax
 import pandas as pd
 
+from easydel.analysis import tpu_compiler
 from easydel.analysis.blueprint import Blueprint, prepare
+from easydel.analysis.collectives import read_collectives
 from easydel.analysis.compiling import Compiled, Request, compile_step
+from easydel.analysis.hardware import Hardware
 from easydel.analysis.job import Job
 from easydel.analysis.memory import MemoryModel
 from easydel.infra.base_module import Origin
@@ -28,6 +32,8 @@ CAVEATS = (
     "This is XLA's CPU compiler. Its temporary memory says nothing of a TPU's or a GPU's.",
     "On a CPU, 16-bit collectives run in float32, and a reduce-scatter may show as an all-reduce.",
 )
+TPU_CAVEATS = ("This is the TPU's own compiler, but nothing ran: other arrays that you hold need room too.",)
+COMPILERS = ("auto", "tpu", "cpu")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,19 +43,39 @@ class Verification:
     `collectives` has a row for each `kind`, `axis` and size: `bytes` in each, `count` a step, and `total_bytes`.
     `argument_bytes` is the compiler's count of the step's arguments, and `planned_bytes` is ours: weights, optimizer
     state and cache, plus `input_bytes` of tokens, masks and counters.
+
+    Only a TPU's compiler gives `total_bytes`, the peak of the whole job, to hold against `planned_total_bytes`. If it
+    refuses a program, `refusal` is its message, `total_bytes` is what it asked for, and `argument_bytes` is None.
+    `programs` has a row for each compiled program, and `hlo` its text.
     """
 
     mesh: Mapping[str, int]
     layers: int
     collectives: pd.DataFrame
-    argument_bytes: int
+    argument_bytes: int | None
     planned_bytes: int
     input_bytes: int
-    cpu_temporary_bytes: int
+    cpu_temporary_bytes: int  # 0 from a TPU's compiler
     caveats: tuple[str, ...] = CAVEATS
+    _: dataclasses.KW_ONLY
+    compiler: str = "cpu"
+    total_bytes: int | None = None
+    planned_total_bytes: int = 0
+    limit_bytes: int = 0
+    refusal: str = ""
+    programs: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
+    hlo: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def fits(self) -> bool | None:
+        """None from the CPU's compiler, which can't tell."""
+        return None if self.total_bytes is None else not self.refusal and self.total_bytes <= self.limit_bytes
 
     @property
     def agrees(self) -> bool:
+        """The arguments are the plan's to the byte; or, after a refusal, the plan doesn't fit either."""
+        if self.refusal:
+            return self.planned_total_bytes > self.limit_bytes
         return self.argument_bytes == self.planned_bytes
 
     @property
@@ -58,26 +84,46 @@ class Verification:
         sums = self.collectives.groupby(["kind", "axis"], as_index=False)[["count", "total_bytes"]].sum()
         return sums.sort_values("total_bytes", ascending=False, ignore_index=True)
 
+    @property
+    def findings(self) -> list[str]:
+        """The compiler's sizes beside the plan's, in sentences."""
+        lines = []
+        if self.total_bytes is not None:
+            theirs, ours, limit = map(format_bytes, (self.total_bytes, self.planned_total_bytes, self.limit_bytes))
+            verdict = "It fits" if self.fits else "The compiler refuses it" if self.refusal else "It does not fit"
+            lines.append(f"{verdict}: {theirs} of {limit} a device by the compiler, {ours} by the plan.")
+        if self.argument_bytes is not None:
+            theirs, ours = f"{self.argument_bytes:,}", f"{self.planned_bytes:,}"
+            lines.append(f"Arguments a device: {theirs} bytes by the compiler, {ours} by the plan.")
+        return lines
+
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
-        lines = [
-            f"{self.layers} layer(s) compiled for ({axes})",
-            f"Arguments a device: {self.argument_bytes:,} bytes by the compiler, {self.planned_bytes:,} by the plan.",
-            *(
-                f"  {count} × {kind} over {axis}: {format_bytes(size)}"
-                for kind, axis, count, size in self.by_axis.itertuples(index=False)
-            ),
-        ]
-        return "\n".join([*lines, *self.caveats])
+        traffic = (
+            f"  {count} × {kind} over {axis}: {format_bytes(size)}"
+            for kind, axis, count, size in self.by_axis.itertuples(index=False)
+        )
+        return "\n".join([f"{self.layers} layer(s) compiled for ({axes})", *self.findings, *traffic, *self.caveats])
 
 
-def verify(blueprint: Blueprint, job: Job, mesh: Mapping[str, int], layers: int | None) -> Verification:
+def verify(
+    blueprint: Blueprint,
+    job: Job,
+    hardware: Hardware,
+    mesh: Mapping[str, int],
+    layers: int | None,
+    compiler: str = "auto",
+    quick: bool = False,
+) -> Verification:
     if layers is not None and (not isinstance(layers, numbers.Integral) or layers < 1):
         raise ValueError(f"layers must be a whole number, 1 or more, or None for all of them; not {layers!r}.")
     if job.cache_dtype not in (None, job.dtype):
         raise UnsupportedError("No real step has a cache in another dtype than the model's. Leave cache_dtype out.")
     if job.trains and not hasattr(blueprint.sample, "chunked_loss"):
         raise UnsupportedError(f"The Trainer has no step for a {type(blueprint.sample).__name__}.")
+    on_tpu = _wants_tpu(compiler, hardware)
+    if quick and not (on_tpu and job.trains):
+        raise UnsupportedError("quick=True is for a train step and the TPU's compiler, which needs the extra `tpu`.")
 
     # A clone without what only this process can have: its devices, and its files.
     model = prepare(blueprint.whole, job).with_config(sharding_axis_dims=tuple(mesh.values()), backend=None)
@@ -85,34 +131,69 @@ def verify(blueprint: Blueprint, job: Job, mesh: Mapping[str, int], layers: int 
     if layers is not None:
         del model.blocks[layers:]
     done: Any = dict.fromkeys(("quantization_method", "quantization_pattern", "quantization_recipe", "lora_rank"))
-    planned = MemoryModel(Blueprint(model), dataclasses.replace(job, **done))
+    planned = MemoryModel(Blueprint(model), dataclasses.replace(job, **done), hardware)
     splits = planned.splits(mesh)
-    memory, request = planned.on(splits), Request(model, job, dict(mesh), splits.rows)
-    devices = math.prod(mesh.values())
-    compiled = compile_step(request) if devices <= _cpu_devices() else _in_subprocess(request, devices)
+    memory = planned.on(splits)
+    request = Request(model, job, dict(mesh), splits.rows, hardware if on_tpu else None, quick)
+    here = not on_tpu and math.prod(mesh.values()) <= _cpu_devices()
+    compiled = compile_step(request) if here else _in_subprocess(request)
 
     # The step takes the trainable weights in float32, which is the size of their gradients.
     parts = planned.anatomy.on(mesh)
     frozen = sum(part.bytes * part.tensor.count for part in parts if not (job.trains and part.tensor.trains))
     ours = frozen + memory.gradients + memory.optimizer + memory.cache + compiled.input_bytes
+    # The model that the Trainer copied stays on the devices, unseen by the step.
+    originals = memory.weights - frozen + memory.copy - memory.gradients
+    programs, hlo = _programs(compiled)
     return Verification(
         mesh,
         planned.anatomy.layers,
-        _table(compiled),
+        _collectives(compiled, mesh),
         compiled.argument_bytes,
         ours,
         compiled.input_bytes,
-        compiled.temporary_bytes,
+        0 if on_tpu else compiled.programs[0].temporary_bytes,
+        TPU_CAVEATS if on_tpu else CAVEATS,
+        compiler="tpu" if on_tpu else "cpu",
+        total_bytes=compiled.total_bytes + originals if on_tpu else None,
+        planned_total_bytes=memory.total,
+        limit_bytes=hardware.memory_bytes,
+        refusal=compiled.refusal,
+        programs=programs,
+        hlo=hlo,
     )
 
 
-def _table(compiled: Compiled) -> pd.DataFrame:
-    rows = [
-        (kind, "×".join(axes), dtype, size, count, size * count)
-        for kind, axes, dtype, size, count in compiled.collectives
-        if axes
-    ]
+def _wants_tpu(compiler: str, hardware: Hardware) -> bool:
+    if compiler not in COMPILERS:
+        raise ValueError(f"compiler must be one of {', '.join(map(repr, COMPILERS))}, not {compiler!r}.")
+    if compiler == "tpu" and hardware.tpu is None:
+        raise UnsupportedError(f"{hardware.name} is not a TPU slice such as 'v5e-8'. Use compiler='cpu'.")
+    if compiler == "tpu" and not tpu_compiler.is_installed():
+        raise UnsupportedError("The TPU's compiler is in libtpu, which is not installed. Install the extra `tpu`.")
+    return compiler != "cpu" and hardware.tpu is not None and tpu_compiler.is_installed()
+
+
+def _collectives(compiled: Compiled, mesh: Mapping[str, int]) -> pd.DataFrame:
+    counts: collections.Counter[tuple[str, str, str, int]] = collections.Counter()
+    for text, calls in collections.Counter(program.text for program in compiled.step).items():
+        for kind, axes, dtype, size, count in read_collectives(text, mesh):
+            counts[kind, "×".join(axes), dtype, size] += calls * count
+    rows = [(*key, count, key[-1] * count) for key, count in counts.items() if key[1]]
+    rows.sort(key=lambda row: -row[-1])
     return pd.DataFrame(rows, columns=["kind", "axis", "dtype", "bytes", "count", "total_bytes"])
+
+
+def _programs(compiled: Compiled) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Those that no step calls are the prompt's. Layers that differ have a program each, numbered from the second."""
+    rows, texts = [], {}
+    for program in compiled.programs:
+        calls = sum(each is program for each in compiled.step)
+        stem = program.name if calls else f"prompt/{program.name}"
+        name = next(name for name in (stem, *(f"{stem}.{n + 2}" for n in range(len(texts)))) if name not in texts)
+        texts[name] = program.text
+        rows.append((name, calls, program.temporary_bytes, program.code_bytes, program.compile_seconds))
+    return pd.DataFrame(rows, columns=["name", "calls", "temporary_bytes", "code_bytes", "compile_seconds"]), texts
 
 
 def _cpu_devices() -> int:
@@ -122,16 +203,21 @@ def _cpu_devices() -> int:
         return 0
 
 
-def _in_subprocess(request: Request, devices: int) -> Any:
+def _in_subprocess(request: Request) -> Compiled:
     """A process can't gain devices once JAX has started. This one is kept off any accelerator."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
     with tempfile.TemporaryDirectory() as folder:
+        # A cached program would have no compile time, and one for a slice that isn't there can't be read back.
+        environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths, "JAX_ENABLE_COMPILATION_CACHE": "0"}
+        environment = tpu_compiler.environment(environment, folder) if request.tpu else environment
         answer = Path(folder, "answer")
-        command = [sys.executable, "-m", compile_step.__module__, str(devices), str(answer)]
+        command = [sys.executable, "-P", "-m", compile_step.__module__, str(answer)]
         done = subprocess.run(command, input=pickle.dumps(tuple(request)), env=environment, capture_output=True)
         if done.returncode:
+            target = request.tpu.name if request.tpu else f"{math.prod(request.mesh.values())} simulated devices"
+            other = " compiler='cpu' needs no libtpu." if request.tpu else ""
             raise RuntimeError(
-                f"Compiling for {devices} simulated devices failed with status {done.returncode}. If it ran out of "
-                f"memory, try verify(layers=2).\n{done.stderr.decode(errors='replace')[-2000:]}"
+                f"Compiling for {target} failed with status {done.returncode}. If it ran out of memory, try "
+                f"verify(layers=2).{other}\n{done.stderr.decode(errors='replace')[-2000:]}"
             )
         return Compiled(*pickle.loads(answer.read_bytes()))

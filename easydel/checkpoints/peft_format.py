@@ -95,7 +95,7 @@ def read_adapter_config(source: Source) -> dict[str, Any]:
     return config
 
 
-def load_adapter(model: Any, source: Source, safe: bool = False) -> Any:
+def load_adapter(model: Any, source: Source, safe: bool = False, *, shapes_only: bool = False) -> Any:
     """The model with this adapter. The file's tensors say which layers have one; each must find its place."""
     check_unadapted(model)
     config = read_adapter_config(source)
@@ -129,6 +129,8 @@ def load_adapter(model: Any, source: Source, safe: bool = False) -> Any:
     _check_all_used(tensors, adapters, source, config)
 
     trained = [where for where in whole if _is_saved(config, where)]
+    if shapes_only:
+        return attach(model, adapters, trained)
     return attach(model, adapters, trained, factors).merge_params_dict(whole)
 
 

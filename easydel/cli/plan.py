@@ -7,6 +7,7 @@ from easydel.cli.tables import print_json, print_table
 from easydel.utils.text import format_bytes, format_count
 
 _PASSED_ON = ("dtype", "param_dtype", "lora_rank", "optim", "gradient_checkpointing", "gradient_accumulation_steps")
+_VERIFIED = ("compiler", "fits", "agrees", "total_bytes", "planned_total_bytes", "argument_bytes", "refusal")
 
 
 def run(argv: list[str]) -> None:
@@ -23,6 +24,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--optim", help="adamw (default), adafactor or sgd")
     parser.add_argument("--gradient-checkpointing", action="store_true", default=None, help="recompute activations")
     parser.add_argument("--gradient-accumulation-steps", type=int, metavar="N", help="microbatches in a step")
+    parser.add_argument("--verify", action="store_true", help="also compile the step for the best mesh")
     parser.add_argument("--all", action="store_true", help="list every mesh, not only the best ten")
     parser.add_argument("--json", action="store_true", help="print JSON, with every mesh")
     args = parser.read(argv)
@@ -36,6 +38,7 @@ def run(argv: list[str]) -> None:
 
     found = plan(args.model, args.hardware, args.workload, args.batch_size, args.seq_len, **settings)
     job, load_kwargs = found.job, found.best.load_kwargs if found.fits else None
+    checked = found.verify() if args.verify else None
     if args.json:
         print_json(
             {
@@ -49,6 +52,7 @@ def run(argv: list[str]) -> None:
                 "candidates": found.table.astype(object).where(found.table.notna(), None).to_dict("records"),
                 "assumptions": found.assumptions,
             }
+            | ({"verification": {name: getattr(checked, name) for name in _VERIFIED}} if checked else {})
         )
         return
     print(f"{args.model} ({format_count(found.num_parameters)} parameters) on {found.hardware}")
@@ -72,3 +76,5 @@ def run(argv: list[str]) -> None:
         print(f"and {len(found.candidates) - len(shown)} more: --all lists them")
     keywords = ", ".join(f"{name}={value!r}" for name, value in (load_kwargs or {}).items())
     print("", found.advice or f"Load it with from_pretrained(…, {keywords})", "", *found.assumptions, sep="\n")
+    if checked:
+        print("", checked, sep="\n")

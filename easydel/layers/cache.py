@@ -21,12 +21,12 @@ class KeyValues(NamedTuple):
         def write(slot: Any, cache: KeyValues) -> KeyValues:
             return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 2), cache, new)
 
-        # XLA's CPU backend fuses an update into each reader, on a copy of the cache; it can't see into a loop.
-        return jax.lax.platform_dependent(
-            self,
-            cpu=lambda cache: jax.lax.fori_loop(offset, offset + 1, write, cache),
-            default=lambda cache: write(offset, cache),
-        )
+        def in_loop(cache: KeyValues) -> KeyValues:
+            return jax.lax.fori_loop(offset, offset + 1, write, cache)
+
+        # XLA's CPU backend fuses an update into each reader, on a copy of the cache. A TPU's updates the copy that it
+        # fetched into fast memory, and writes all of that back. Neither can see into a loop.
+        return jax.lax.platform_dependent(self, cpu=in_loop, tpu=in_loop, default=lambda cache: write(offset, cache))
 
 
 class Memory(NamedTuple):

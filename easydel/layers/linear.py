@@ -12,6 +12,7 @@ from easydel.layers.few_rows import times_kernel, times_table
 from easydel.layers.init import FileForm, Init, ShapesOnly
 from easydel.layers.rolled import COSTLY
 from easydel.sharding.axes import Dim
+from easydel.sharding.in_use import laid_out, spec_in_use
 from easydel.utils.tree import value_of
 
 
@@ -42,7 +43,13 @@ class Linear(nnx.Module):
         return {"kernel": FileForm("weight", None if self.fan_in_fan_out else (1, 0))}
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = checkpoint_name(times_kernel(x, value_of(self.kernel), self.precision), COSTLY)
+        kernel = value_of(self.kernel)
+        if isinstance(kernel, QuantizedArray) and (spec := spec_in_use(self.kernel, x)) is not None:
+            # A backward pass gathers the codes again, and doesn't keep them.
+            y = jax.checkpoint(lambda x, kernel: times_kernel(x, laid_out(kernel, spec), self.precision))(x, kernel)
+        else:
+            y = times_kernel(x, kernel, self.precision)
+        y = checkpoint_name(y, COSTLY)
         return y if self.bias is None else y + value_of(self.bias).astype(x.dtype)
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from easydel.formats.quantized import product
 from easydel.layers.dropout import Dropout
 from easydel.layers.init import FileForm
 from easydel.layers.linear import Linear
+from easydel.sharding.in_use import laid_out, spec_in_use
 from easydel.utils.tree import value_of
 
 
@@ -51,7 +53,10 @@ class LoraLinear(Linear):
         return super().file_forms() | factors
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        a, b = value_of(self.lora_a), value_of(self.lora_b)
+        if (spec := spec_in_use(self.kernel, x)) is not None:
+            a, b = laid_out(a, PartitionSpec(spec[0], None)), laid_out(b, PartitionSpec(None, spec[1]))
         with jax.named_scope("lora"):
-            low = product("...I,IR->...R", self.lora_dropout(x), value_of(self.lora_a), self.precision)
-            update = product("...R,RO->...O", self.adapter.scale * low, value_of(self.lora_b), self.precision)
+            low = product("...I,IR->...R", self.lora_dropout(x), a, self.precision)
+            update = product("...R,RO->...O", self.adapter.scale * low, b, self.precision)
         return super().__call__(x) + update

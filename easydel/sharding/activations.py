@@ -43,7 +43,8 @@ class ActivationSharding:
     def hidden(self, x: jax.Array) -> jax.Array:  # [B, T, D]
         # Where the batch is too small for `fsdp`, splitting D as the weights are spares gathering them.
         storage = tuple(axis for axis in as_names(self.axes.batch_axis) if axis in ("fsdp", self._role("fsdp")))
-        width = storage + as_names(self.axes.hidden_state_axis)
+        # Splitting a decoding step's one token saves no memory, and turns two collectives a block into twenty.
+        width = storage + (as_names(self.axes.hidden_state_axis) if x.shape[1] > 1 else ())
         return self.constrain(x, self.axes.batch_axis, self.axes.sequence_axis, width)
 
     def logits(self, x: jax.Array) -> jax.Array:  # [B, T, V]

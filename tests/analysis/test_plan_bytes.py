@@ -142,7 +142,21 @@ def test_a_folder_comes_before_a_preset_of_its_name(llama, tmp_path, monkeypatch
     assert ed.plan("llama-3-8b").num_parameters == llama.reference.num_parameters()
 
 
-def test_an_adapter_in_a_folder_is_not_passed_over_in_silence(llama, tmp_path):
-    llama.model.apply_lora_to_layers(2).save_pretrained(tmp_path)
-    with pytest.warns(ed.EasyDeLWarning, match="adapter .* is not counted"):
-        ed.plan(tmp_path)
+def test_a_saved_adapter_is_counted_as_loading_attaches_it(llama, tmp_path):
+    adapted = llama.model.apply_lora_to_layers(2, "v_proj", rank_pattern={"layers.1": 5})
+    adapted.save_pretrained(tmp_path / "both")
+    adapted.save_adapter(tmp_path / "alone")
+    for folder in tmp_path.iterdir():
+        best = ed.plan(folder, "v5e-8", dtype="float32").best
+        assert best.lora_kwargs is None and held(built(folder, best)) == best.weights_bytes
+        assert held(built(folder, best).graphstate) == best.memory.gradients
+
+
+@pytest.mark.parametrize("dense", [{}, {"decoder_sparse_step": 2}, {"mlp_only_layers": [0]}])
+def test_a_few_layers_of_experts_stand_for_all(dense):
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 4, "num_experts": 3, "num_experts_per_tok": 2, **dense}
+    plan, whole = ed.plan(config, "v5e-2", lora_pattern="q_proj|up_proj"), as_model(config)
+    assert len(plan.blueprint.sample.blocks) == {(): 1, ("decoder_sparse_step",): 2}.get(tuple(dense), 4)
+    assert plan.num_parameters == sum(value.size for value in whole.parameters.values())
+    adapted = whole.to_dtype("bfloat16").apply_lora_to_layers(**plan.best.lora_kwargs)
+    assert plan.best.weights_bytes == ed.explain_sharding(adapted, plan.best.sharding_axis_dims).bytes_per_device

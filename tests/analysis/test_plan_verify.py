@@ -88,3 +88,12 @@ def test_what_has_no_real_step_is_refused(llama):
         plan.verify()
     with pytest.raises(ValueError, match="layers must be"):
         plan.verify(layers=0)
+
+
+def test_quantized_kernels_are_gathered_as_codes_and_reshard_nothing(llama, capfd):
+    """Blocks of 64 leave `fsdp` and `tp` no room on these kernels' inputs, so both are displaced."""
+    settings = {"quantization_method": "nf4", "quantization_block_size": 64, "dtype": "float32"}
+    plan = ed.plan(llama.folder, "v5e-8", "lora", 8, 16, lora_pattern="up_proj", optim="sgd", **settings)
+    checked = plan.verify((1, 4, 2, 1), layers=1)
+    assert "u8" in set(checked.collectives.query("kind == 'all-gather'").dtype)
+    assert "rematerialization" not in capfd.readouterr().err

@@ -58,7 +58,7 @@ def test_activations_are_near_what_the_backward_pass_is_given():
         model, ids = as_model(SMALL | changes).to_dtype("bfloat16", True), jax.ShapeDtypeStruct((2, 512), jnp.int32)
         pullback = jax.eval_shape(lambda model, ids: jax.vjp(lambda model: model(ids).logits, model)[1], model, ids)
         saved = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pullback) if leaf.ndim > 2)
-        return saved, ed.plan(model, "v5e-1", "full", 2, 512).best.memory.activations
+        return saved, ed.plan(model, "a100-1", "full", 2, 512).best.memory.activations
 
     (saved, planned), (more_saved, more_planned) = both(), both(num_hidden_layers=4)
     assert 0.5 < (more_planned - planned) / (more_saved - saved) < 1
@@ -85,7 +85,7 @@ def test_a_mesh_that_would_change_the_batch_says_so_and_ranks_lower():
 
 
 def test_each_way_to_save_memory_has_its_effect_and_its_price():
-    plan = ed.plan("llama-3-8b", "v5e-8", batch_size=32)
+    plan = ed.plan("llama-3-8b", "a100-8", batch_size=32)
     plain, dots, blocks, accumulated = (
         plan.replace(**changes).candidate((1, 8, 1, 1))
         for changes in (
@@ -103,11 +103,29 @@ def test_each_way_to_save_memory_has_its_effect_and_its_price():
     assert blocks.load_kwargs["config_kwargs"] == {"gradient_checkpointing": "nothing_saveable"}
 
 
+@pytest.mark.parametrize(("hardware", "path"), [("v5e-1", "splash"), ("h100-1", "cudnn"), ("t4-1", "blockwise")])
+def test_memory_follows_the_attention_path(hardware, path):
+    def planned(length, **settings):
+        return ed.plan(as_model(SMALL).config.replace(**settings), hardware, "lora", 8, length)
+
+    def growth(**settings):
+        return planned(8192, **settings).best.memory.activations / planned(4096, **settings).best.memory.activations
+
+    assert growth() < 2.1 and growth(attn_mechanism="vanilla") > 3.5
+    assert planned(64, attn_mechanism="vanilla").best.load_kwargs["config_kwargs"] == {"attn_mechanism": "vanilla"}
+    assert f"with {path} attention" in planned(4096).assumptions[1]
+    assert "with blockwise attention" in planned(4096, attention_dropout=0.1).assumptions[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "first"),
     [
-        (("llama-3-70b", "v5e-256", "lora"), "checkpoint gradients"),
-        (("llama-3-8b", "colab", "lora"), "checkpoint gradients, accumulate 2 microbatches and quantize to int8"),
+        (("llama-3-70b", "v5e-256", "lora", 256, 2048), "checkpoint gradients"),
+        (("llama-3-8b", "colab", "lora"), "checkpoint gradients and quantize to int8"),
+        (
+            ("llama-3-8b", "colab", "lora", 8, 2048),
+            "checkpoint gradients, accumulate 2 microbatches and quantize to int8",
+        ),
         (("llama-3-8b", "colab-t4", "inference", 1), "quantize to int8"),
         (("llama-3-70b", "kaggle", "inference"), "quantize to int8"),
         (("llama-3-405b", "kaggle", "inference"), "move to v5e-64"),

@@ -134,3 +134,12 @@ def test_a_pushed_model_replaces_the_old_weights_and_loads(hub, gpt2):
     assert_close(load("me/tiny")(IDS).logits, gpt2.logits(IDS))
     with pytest.raises(ed.CheckpointError, match="token= that may write"):
         gpt2.model.push_to_hub("me/tiny", token="wrong")
+
+
+def test_a_plan_counts_a_repositorys_adapter_and_fetches_no_base_weights(hub, llama, tmp_path):
+    adapted = llama.model.apply_lora_to_layers(3, "v_proj")
+    adapted.save_adapter(tmp_path / "adapter")
+    hub.files |= {file.name: file.read_bytes() for file in (tmp_path / "adapter").iterdir()}
+    best = ed.plan("me/tiny", "v5e-1", dtype="float32").best
+    assert best.weights_bytes == sum(value.nbytes for value in adapted.parameters.values())
+    assert best.lora_kwargs is None and "model.safetensors" not in hub.fetched

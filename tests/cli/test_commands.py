@@ -91,6 +91,11 @@ def test_plan_prints_the_planners_numbers(easydel):
     assert easydel(line).splitlines()[4].split()[:2] == [",".join(map(str, rows[0][0])), "yes"]
 
 
+def test_plan_can_ask_the_compiler(easydel):
+    printed = json.loads(easydel("plan base --hardware v5e-1 --workload inference --verify --json"))["verification"]
+    assert (printed["compiler"], printed["agrees"], printed["fits"]) == ("cpu", True, None)
+
+
 def test_inspect_shows_the_real_shards(easydel, llama):
     printed = json.loads(easydel("inspect base --mesh tp=2,fsdp=4 --rule q_proj=-,tp+fsdp --dtype bf16 --json"))
     rule = [("q_proj", PartitionSpec(None, ("tp", "fsdp")))]

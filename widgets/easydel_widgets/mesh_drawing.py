@@ -151,14 +151,15 @@ def ranking(plan: Plan, shown: Sequence[Candidate]) -> Html:
 
 def collectives(checked: Verification | None) -> Html:
     if checked is None:
-        return section("Collectives", "Press Compile to see those of the real step, on simulated devices.")
+        return section("Collectives", "Press Compile to see those of the real step.")
     rows = [(kind, axis, n, format_bytes(size)) for kind, axis, n, size in checked.by_axis.itertuples(index=False)]
-    sizes = f"{checked.argument_bytes:,} bytes by the compiler, {checked.planned_bytes:,} by the plan."
     header = ["collective", "axis", "a step", "bytes a device"]
     return section(
         "Collectives",
         f"Of the real step, compiled with {checked.layers} layer(s). {' '.join(checked.caveats)}",
-        markup.notice("Arguments on a device: ", sizes, tone="good" if checked.agrees else "bad"),
+        markup.notice(
+            " ".join(checked.findings), tone="good" if checked.agrees and checked.fits is not False else "bad"
+        ),
         table(header, rows, right=header[2:], height=220) if rows else markup.tag("p", "There are none."),
     )
 

@@ -141,7 +141,7 @@ class MeshExplorer(View):
 
     def _compile(self) -> None:
         report = self.analyse()
-        with self.progress(f"Compiling for {report.hardware.devices} simulated devices"):
+        with self.progress(f"Compiling for {report.hardware.name}"):
             self._checked = self._shown[0], report.verify(self._shown[0].sharding_axis_dims, COMPILED_LAYERS)
 
     def _fix(self) -> None:

@@ -1,0 +1,32 @@
+"""The layout of a kernel while it is multiplied, for the weights whose layout XLA chooses badly by itself.
+
+It gathers a quantized kernel after dequantizing it, which is up to four times the bytes, and lets a layout that
+quantization blocks forced on a kernel spread to the activations. It passes an adapter's small factors round a ring.
+"""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from easydel.sharding.activations import mesh_of
+from easydel.sharding.axes import axis_roles
+from easydel.sharding.layout import part_specs, resolve_variable
+
+
+def spec_in_use(kernel: nnx.Variable, x: jax.Array) -> PartitionSpec | None:
+    """Where `fsdp` splits the rows of `x`, a kernel is gathered along it. Elsewhere it stays as it is: None."""
+    mesh = mesh_of(kernel)
+    fsdp = axis_roles(tuple(mesh.axis_names)).get("fsdp")
+    if fsdp is None or mesh.shape[fsdp] == 1 or len(x) % mesh.shape[fsdp] or AxisType.Manual in mesh.axis_types:
+        return None
+    found = resolve_variable((), kernel, dict(mesh.shape) | {fsdp: 1})
+    return PartitionSpec(None, None) if found.note else found.spec  # a displaced `tp` splits storage, not compute
+
+
+def laid_out(weight: Any, spec: PartitionSpec) -> Any:
+    def constrain(part: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.lax.with_sharding_constraint(part, NamedSharding(mesh_of(weight), spec))
+
+    return jax.tree.map(constrain, weight, part_specs(weight, spec))

@@ -1,0 +1,158 @@
+"""All of the TPU's verification that can be tested with no libtpu. `make tpu` does the rest."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import easydel as ed
+from easydel.analysis import compiling, tpu_compiler
+from easydel.analysis.collectives import Collective, read_collectives
+from easydel.analysis.programs import Refused
+from easydel.formats.quantized import Format, quantize_array
+from tpu import faults, records
+
+CONFIG = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256}
+CONFIG |= {"num_attention_heads": 4, "vocab_size": 256}
+
+
+@pytest.mark.parametrize("name", records.CASES)
+def test_the_plan_is_near_what_the_compiler_recorded(name):
+    assert records.read()[name]
+    assert [miss for record in records.read()[name].values() for miss in records.misses(name, record)] == []
+
+
+def test_held_out_cases_lie_on_both_sides_of_the_limit():
+    held_out = [records.read()[name] for name, case in records.CASES.items() if case["role"] == "held out"]
+    outcomes = {(each["fits"], each["refused"]) for case in held_out for each in case.values()}
+    assert len(held_out) >= 8 and {(True, False), (False, True)} <= outcomes
+
+
+def test_the_process_that_loads_libtpu_is_told_all_that_it_would_ask_for(monkeypatch, tmp_path):
+    seen, python = tmp_path / "environment.json", tmp_path / "python"
+    python.write_text(
+        f"#!{sys.executable}\nimport json, os\njson.dump(dict(os.environ), open({str(seen)!r}, 'w'))\nexit(3)"
+    )
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: True)
+    host = {
+        "TPU_SKIP_MDS_QUERY": "0",
+        "TPU_PROCESS_ADDRESSES": "peer",
+        "JAX_PLATFORMS": "tpu",
+        "LIBTPU_INIT_ARGS": "-x",
+    }
+    for name, value in host.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match="v5e-4 failed with status 3"):
+        ed.plan(CONFIG, "v5e-4").verify()
+    child = json.loads(seen.read_text())
+    assert [child.get(name) for name in host] == ["1", None, "cpu", "-x"]
+    assert (child["ENABLE_RUNTIME_UPTIME_TELEMETRY"], child["TPU_WORKER_HOSTNAMES"]) == ("0", "localhost")
+    assert all(
+        child[f"TPU_{name}"] for name in ("ACCELERATOR_TYPE", "WORKER_ID", "HOST_BOUNDS", "CHIPS_PER_HOST_BOUNDS")
+    )
+
+
+def test_libtpu_is_not_loaded_unguarded_or_where_it_cannot_help(monkeypatch):
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", lambda *_, **__: pytest.fail("loaded"))
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
+    with pytest.raises(RuntimeError, match="TPU_SKIP_MDS_QUERY"):
+        tpu_compiler.devices_of(ed.Hardware.of("v5e-8"))
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: False)
+    for hardware, compiler, message in [
+        ("v5e", "tpu", "extra `tpu`"),
+        ("t4", "tpu", "not a TPU"),
+        ("t4", "gpu", "one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ed.plan(CONFIG, hardware).verify(compiler=compiler)
+
+
+def test_a_refusal_is_a_result_with_its_size(monkeypatch):
+    message = "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 18.50G of 15.75G hbm."
+
+    def refuse(*_):
+        raise Refused(message, tpu_compiler.refused_bytes(message))
+
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: True)
+    monkeypatch.setattr(tpu_compiler, "devices_of", lambda _: jax.devices()[:1])
+    monkeypatch.setattr(compiling, "compile_program", refuse)
+    monkeypatch.setattr("easydel.analysis.verification._in_subprocess", compiling.compile_step)
+    checked = ed.plan(CONFIG, "v5e-1", "full", donate=True).verify()
+    assert (checked.fits, checked.agrees, checked.total_bytes) == (False, False, 18.5 * 2**30)
+    assert "refuses it: 18.5 GiB of 15.8 GiB" in repr(checked)
+    assert tpu_compiler.refused_bytes("Ran out of memory in memory space vmem. Used 130.00M of 128.00M vmem.") is None
+
+
+@pytest.mark.slow
+def test_a_rehearsal_compiles_what_generate_runs(monkeypatch):
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: True)
+    monkeypatch.setattr(tpu_compiler, "devices_of", lambda _: jax.devices()[:2])
+    monkeypatch.setattr("easydel.analysis.verification._in_subprocess", compiling.compile_step)
+    plan = ed.plan(CONFIG, "v5e-2", "inference", 2, 32, dtype="float32")
+    checked, memory = plan.verify((1, 1, 2, 1)), plan.candidate((1, 1, 2, 1)).memory
+    assert checked.agrees and checked.fits
+    assert memory.weights + memory.cache < checked.total_bytes < memory.weights + 2 * memory.cache
+    assert dict(checked.programs[["name", "calls"]].values) == {
+        "prompt/begin": 0,
+        "prompt/block": 0,
+        "prompt/newest": 0,
+        "advance": 1,
+        "begin": 1,
+        "block": 2,
+    }
+    assert faults.moved_weights(checked.hlo["block"], checked.mesh) == []
+
+
+def test_the_checks_find_waste():
+    mesh = ed.create_mesh((1, 8, 1, 1))
+    whole, rows = (jax.NamedSharding(mesh, jax.P(*spec)) for spec in ((), ("fsdp",)))
+    weight = jax.ShapeDtypeStruct((64, 64), jnp.float32, sharding=rows)
+    gathering = jax.jit(lambda packed: packed, out_shardings=whole).lower(weight).compile().as_text()
+    assert [each.kind for each in faults.moved_weights(gathering, mesh.shape)] == ["all-gather"]
+
+    def write(cache, new):
+        return jax.lax.dynamic_update_slice(cache, new, (new.argmax(), 0))
+
+    for donated, expected in [((0,), 0), ((), 2)]:
+        program = jax.jit(write, donate_argnums=donated).lower(np.zeros((64, 8), "f"), np.zeros((1, 8), "f")).compile()
+        assert len(faults.cache_copies(program.as_text())) == expected
+
+    def all_at_once(x, weights):
+        dense = jnp.stack([weight.dequantize() for weight in weights])
+        return jax.lax.scan(lambda x, weight: (x @ weight, None), x, dense)[0]
+
+    weights = [quantize_array(jax.ShapeDtypeStruct((64, 64), "f"), Format("8bit"))] * 4
+    sizes = jax.jit(all_at_once).lower(np.zeros(64, "f"), weights).compile().memory_analysis()
+    assert faults.dequantized_model(sizes.temp_size_in_bytes, 4 * 64 * 64)
+
+
+def test_a_tpus_spellings_of_collectives():
+    gather = "%g = bf16[8,4]{1,0:T(8,128)(2,1)} all-gather(%p), channel_id=7, replica_groups={{0,1}}"
+    hlo = f"""%first (p: bf16[4,4]) -> bf16[8,4] {{
+  {gather}, frontend_attributes={{chain_id="0"}}
+}}
+%second (p: bf16[4,4]) -> bf16[8,4] {{
+  {gather}, frontend_attributes={{chain_id="0"}}
+}}
+%more (p: (s32[])) -> pred[] {{
+  %limit = s32[]{{:T(128)}} constant(5)
+  ROOT %lt = pred[] compare(%i, %limit), direction=LT
+}}
+%turn (p: (s32[])) -> (s32[]) {{
+  %a = bf16[8,4] fusion(%p), kind=kCustom, calls=%first
+  %b = bf16[8,4] fusion(%a), kind=kCustom, calls=%second
+  %s = (f32[3]{{0}}, f32[3]{{0}}, u32[]{{:S(2)}}, u32[]) collective-permute-start(%x), source_target_pairs={{{{0,1}}}}
+  %d = f32[3]{{0}} collective-permute-done(%s)
+}}
+ENTRY %main (a: f32[]) -> f32[] {{
+  %w = (s32[]) while(%t), condition=%more, body=%turn
+}}"""
+    assert read_collectives(hlo, {"tp": 2}) == [
+        Collective("all-gather", ("tp",), "bf16", 64, 5),
+        Collective("collective-permute", ("tp",), "f32", 12, 5),
+    ]

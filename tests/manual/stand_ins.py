@@ -1,9 +1,7 @@
 """Tiny random models with the config, tokenizer and processor of those that the manual and the lessons name."""
 
 import json
-import shutil
 
-import huggingface_hub
 import torch
 import transformers
 
@@ -43,6 +41,6 @@ def build(name, folder):
     torch.manual_seed(0)
     getattr(transformers, f"AutoModelFor{NAMES[name]}").from_config(config).save_pretrained(folder)
     if NAMES[name] not in ("SequenceClassification", "ZeroShotImageClassification"):
-        shutil.copyfile(
-            huggingface_hub.hf_hub_download(name, "generation_config.json"), folder / "generation_config.json"
-        )
+        generation = transformers.GenerationConfig.from_pretrained(name)
+        generation.max_length = 24  # a random model never stops by itself
+        generation.save_pretrained(folder)

@@ -20,8 +20,11 @@ from manual import stand_ins
 from manual.pages import PAGES, blocks_of
 
 QUICKLY = "jax_disable_most_optimizations"  # with tiny models, compiling is most of the time
-WITH_EXAMPLES = [page for page in PAGES if any(b.is_example and b.mark != "not run" for b in blocks_of(page))]
-every_page = pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+
+
+def pages_with(*marks):
+    pages = [page for page in PAGES if any(block.is_example and block.mark in marks for block in blocks_of(page))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +68,7 @@ def run(page, everything):
 
 
 @pytest.mark.slow
-@every_page
+@pages_with(None)
 def test_with_stand_ins(page, tmp_path_factory, monkeypatch):
     """A folder with a Hub name comes before the Hub, here and in transformers."""
     code = "".join(block.code for block in blocks_of(page) if block.mark in (None, "file"))
@@ -81,7 +84,7 @@ def test_with_stand_ins(page, tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.full
-@every_page
+@pages_with(None, "full")
 def test_with_real_models(page):
     run(page, everything=True)
 

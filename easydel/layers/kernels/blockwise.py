@@ -120,7 +120,8 @@ class _Sweep:
                 if bias is not None:
                     own_bias = jax.lax.dynamic_slice(bias, corner, (*bias.shape[:3], t, 1, s))
                 own_mask = mask.between(queries, mask.keys.part(j * s, s))
-                tile = Operands(own_q, *_cut((k, v), j * s, s, 2), own_mask, own_bias, dropout_key)
+                own_k, own_v = _cut((k, v), j * s, s, 2)
+                tile = Operands(own_q, own_k, own_v, own_mask, own_bias, dropout_key)
                 by_query, by_key, by_pair = visit(tile, sums.by_query, own_given)
                 by_key = jax.tree.map(jnp.add, _cut(sums.by_key, j * s, s, 2), by_key)
                 by_pair = jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice(x, y, corner), sums.by_pair, by_pair)

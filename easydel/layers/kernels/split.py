@@ -85,7 +85,8 @@ class Split:
         q, k, v, mask, bias, dropout_key = operands
         return Operands(
             specs(q, self.heads, self.queries),
-            *specs((k, v), self.heads, self.keys),
+            specs(k, self.heads, self.keys),
+            specs(v, self.heads, self.keys),
             mask.between(specs(mask.queries, self.queries), specs(mask.keys, self.keys)),
             specs(bias, self.heads, self.queries),
             jax.tree.map(lambda _: P(), dropout_key),

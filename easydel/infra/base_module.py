@@ -29,6 +29,7 @@ from easydel.lora import attach, fold
 from easydel.quantization import apply as quantization
 from easydel.quantization.selection import Recipe, choose_formats
 from easydel.sharding.activations import ActivationSharding, mesh_of, no_ambient_mesh
+from easydel.sharding.hosts import all_or_none, spans_hosts
 from easydel.sharding.placement import PlaceFns
 from easydel.utils import tree
 from easydel.utils.dtypes import float_dtype, float_precision
@@ -64,6 +65,7 @@ class EasyDeLBaseModule(nnx.Module):
     new_head: ClassVar[tuple[str, ...]] = ()  # modules that start random if the checkpoint has none of their tensors
     zero_if_absent: ClassVar[tuple[str, ...]] = ()  # keys that a checkpoint may leave out when they are all zero
     key_spellings: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): to the keys that its files use
+    stand_ins: ClassVar[tuple[tuple[str, str], ...]] = ()  # (regex, replacement): to the key to read for an absent one
     can_generate: ClassVar[bool] = False
 
     def __init__(
@@ -201,17 +203,21 @@ class EasyDeLBaseModule(nnx.Module):
 
     @property
     def params_sharding(self) -> dict[Any, Any]:
+        """Each weight's sharding, as nested dicts."""
         return nest({path: tree.sharding_of(value) for path, value in self.parameters.items()})
 
     @property
     def graphtree_shape(self) -> dict[Any, Any]:
+        """Each variable's shape and dtype, as nested dicts."""
         return nest({path: tree.shapes_of(value) for path, value in tree.values(self, nnx.Variable).items()})
 
     @property
     def graphtree_params_shape(self) -> dict[Any, Any]:
+        """The same for the weights alone."""
         return self.split_params_dict(tree.shapes_of)
 
     def split_params(self) -> nnx.State:
+        """The weights as an NNX state, frozen ones too."""
         return nnx.state(tree.clone(self), tree.WEIGHTS)
 
     def split_params_dict(
@@ -222,6 +228,7 @@ class EasyDeLBaseModule(nnx.Module):
         return nest({path: value for path, value in flat.items() if value is not None or not remove_none})
 
     def merge_params(self, tree: Mapping[Any, Any]) -> Self:
+        """`merge_params_dict`, for what `split_params` gives."""
         return self.merge_params_dict(tree)
 
     @no_ambient_mesh()
@@ -266,9 +273,11 @@ class EasyDeLBaseModule(nnx.Module):
         return placing.move(self, partition_rules, mesh, overlay_fns, False, tree.WEIGHTS, False)
 
     def fully_shard(self, partition_rules: Any = None) -> Self:
+        """`shard_model` for every variable, not only weights."""
         return placing.move(self, partition_rules, None, None, True, nnx.Variable, False)
 
     def fully_gather(self) -> Self:
+        """`gather_model` for every variable, not only weights."""
         return placing.move(self, None, None, None, False, nnx.Variable, False)
 
     # Quantization and LoRA
@@ -365,7 +374,10 @@ class EasyDeLBaseModule(nnx.Module):
     @no_ambient_mesh()
     def load_adapter(self, name_or_dir: StrPath, **hub_options: Any) -> Self:
         """The model with a PEFT LoRA adapter, from the Hub or a folder."""
-        return peft_format.load_adapter(self, Source.open(name_or_dir, **hub_options))
+        with all_or_none(spans_hosts(self)):
+            source = Source.open(name_or_dir, **hub_options)
+            peft_format.read_adapter_config(source)
+        return peft_format.load_adapter(self, source)
 
     @no_ambient_mesh()
     def untie(self) -> Self:
@@ -413,6 +425,7 @@ class EasyDeLBaseModule(nnx.Module):
     def generate(
         self, input_ids: Any = None, generation_config: Any = None, prng_key: Any = None, **kwargs: Any
     ) -> Any:
+        """Continue or answer each row, with transformers' options. The tokens are in the result's `sequences`."""
         raise UnsupportedError(f"{type(self).__name__} has no language-model head, so it can't generate.")
 
     # To and from Hugging Face

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import zipfile
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -13,7 +14,7 @@ import transformers
 
 import easydel as ed
 from easydel.utils.paths import join
-from tiny import Tiny, assert_close, load, run_python, token_ids, torch_logits
+from tiny import SMOLLM, Tiny, assert_close, load, run_python, token_ids, torch_logits
 
 IDS = token_ids()
 
@@ -231,3 +232,28 @@ def test_loading_holds_the_model_and_a_few_tensors(tmp_path, method):
     largest = 4 * 1024 * 2048
     print(f"grew {growth / 2**20:.0f} MiB for a model of {final / 2**20:.0f} MiB")
     assert 0.8 * final < growth < final + 6 * largest
+
+
+PEAK = """
+    import sys, jax, easydel as ed
+    from easydel.utils import tree
+    def resident(which):
+        return 1024 * int(next(line for line in open("/proc/self/status") if line.startswith(which)).split()[1])
+    config, _ = ed.AutoEasyDeLConfig.from_pretrained(sys.argv[1]), jax.devices()
+    before = resident("VmRSS")
+    model = ed.AutoEasyDeLModelForCausalLM.from_pretrained(sys.argv[1], quantization_method=sys.argv[2])
+    print(resident("VmHWM") - before, tree.nbytes(model), max(map(tree.nbytes, model.parameters.values())))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not pathlib.Path("/proc/self/status").exists(), reason="reads Linux's memory counters")
+@pytest.mark.parametrize("method", ["None", "8bit", "nf4"])
+def test_peak_memory_of_a_real_load(method):
+    """All that is resident counts: mapped files, and the compiler's own memory."""
+    huggingface_hub.hf_hub_download(SMOLLM, "model.safetensors")
+    peak, final, largest = map(int, run_python(PEAK, SMOLLM, method).split())
+    print(
+        f"{method}: a peak of {peak >> 20} MiB for a model of {final >> 20}, whose largest tensor has {largest >> 20}"
+    )
+    assert final < peak <= 1.15 * final + largest

@@ -18,15 +18,25 @@ class KeyValues(NamedTuple):
         return KeyValues(jnp.pad(self.keys, room), jnp.pad(self.values, room))
 
     def written(self, new: "KeyValues", offset: Any) -> "KeyValues":
-        def write(slot: Any, cache: KeyValues) -> KeyValues:
-            return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 2), cache, new)
+        return _write_in_place(self, new, offset)
 
-        def in_loop(cache: KeyValues) -> KeyValues:
-            return jax.lax.fori_loop(offset, offset + 1, write, cache)
 
-        # XLA's CPU backend fuses an update into each reader, on a copy of the cache. A TPU's updates the copy that it
-        # fetched into fast memory, and writes all of that back. Neither can see into a loop.
-        return jax.lax.platform_dependent(self, cpu=in_loop, tpu=in_loop, default=lambda cache: write(offset, cache))
+def _write(cache: KeyValues, new: KeyValues, slot: Any) -> KeyValues:
+    return jax.tree.map(lambda old, part: jax.lax.dynamic_update_slice_in_dim(old, part, slot, 2), cache, new)
+
+
+@jax.custom_jvp
+def _write_in_place(cache: KeyValues, new: KeyValues, offset: Any) -> KeyValues:
+    def in_loop(cache: KeyValues) -> KeyValues:
+        return jax.lax.fori_loop(offset, offset + 1, lambda slot, cache: _write(cache, new, slot), cache)
+
+    # XLA's CPU backend fuses an update into each reader, on a copy of the cache. A TPU's updates the copy that it
+    # fetched into fast memory, and writes all of that back. Neither can see into a loop.
+    return jax.lax.platform_dependent(cache, cpu=in_loop, tpu=in_loop, default=lambda cache: _write(cache, new, offset))
+
+
+# JAX can't reverse that loop.
+_write_in_place.defjvp(lambda primals, tangents: (_write(*primals), _write(*tangents[:2], primals[2])))
 
 
 class Memory(NamedTuple):

@@ -164,6 +164,18 @@ def test_a_cache_continues_a_text_and_grows(llama):
     assert np.isnan(overflow(llama.model, first.past_key_values)).all()
 
 
+def test_gradients_flow_through_a_cache(llama):
+    ids = token_ids()
+
+    def through_a_cache(vectors):
+        cache = llama.model(inputs_embeds=vectors[:, :8], use_cache=True).past_key_values
+        return llama.model(inputs_embeds=vectors[:, 8:], past_key_values=cache).logits[:, -1, 0].sum()
+
+    vectors = llama.reference.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()
+    (expected,) = torch.autograd.grad(llama.reference(inputs_embeds=vectors).logits[:, -1, 0].sum(), vectors)
+    assert_close(jax.jit(jax.grad(through_a_cache))(vectors.detach().numpy()), expected)
+
+
 def test_dropout_runs_only_with_a_key(gpt2):
     ids = token_ids()
     one, same, other = (gpt2.model(ids, dropout_key=jax.random.key(seed)).logits for seed in (0, 0, 1))

@@ -48,8 +48,8 @@ ESTIMATED = ("activations", "logits")  # every other part is exact
 class MemoryModel:
     """A job's memory on any mesh."""
 
-    def __init__(self, blueprint: Blueprint, job: Job, hardware: Hardware) -> None:
-        self.job, self.anatomy, self.hardware = job, blueprint.anatomy(job), hardware
+    def __init__(self, blueprint: Blueprint, job: Job, hardware: Hardware | str = "local") -> None:
+        self.job, self.anatomy, self.hardware = job, blueprint.anatomy(job), Hardware.of(hardware)
         self.cache_row = blueprint.cache_row(job)
         # The largest pass: a microbatch, the prompt, or the whole text where there is no cache.
         self.length = job.prompt_len if self.cache_row else job.seq_len

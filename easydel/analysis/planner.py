@@ -175,7 +175,7 @@ class Plan:
         a TPU's train step is compiled only as far as its memory and collectives, which leaves out the code's own size.
         """
         candidate = self.best if sharding_axis_dims is None else self.candidate(sharding_axis_dims)
-        return verify(self.blueprint, self.job, self.hardware, candidate.mesh, layers, compiler, quick)
+        return verify(self.blueprint, self.job, candidate.mesh, layers, self.hardware, compiler, quick)
 
     @property
     def assumptions(self) -> list[str]:

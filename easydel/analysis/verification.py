@@ -109,9 +109,9 @@ class Verification:
 def verify(
     blueprint: Blueprint,
     job: Job,
-    hardware: Hardware,
     mesh: Mapping[str, int],
     layers: int | None,
+    hardware: Hardware | str = "local",
     compiler: str = "auto",
     quick: bool = False,
 ) -> Verification:
@@ -121,6 +121,7 @@ def verify(
         raise UnsupportedError("No real step has a cache in another dtype than the model's. Leave cache_dtype out.")
     if job.trains and not hasattr(blueprint.sample, "chunked_loss"):
         raise UnsupportedError(f"The Trainer has no step for a {type(blueprint.sample).__name__}.")
+    hardware = Hardware.of(hardware)
     on_tpu = _wants_tpu(compiler, hardware)
     if quick and not (on_tpu and job.trains):
         raise UnsupportedError("quick=True is for a train step and the TPU's compiler, which needs the extra `tpu`.")

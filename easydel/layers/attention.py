@@ -11,6 +11,9 @@ from easydel.layers.init import Init
 from easydel.layers.kernels.dispatch import attend
 from easydel.layers.kernels.mask import Mask, Tokens
 from easydel.layers.kernels.operands import Operands, Scoring
+from easydel.utils.enums import AttentionMechanisms
+
+MECHANISMS = tuple(AttentionMechanisms)  # every one that `Attend` runs
 
 
 def split_heads(x: jax.Array, head_size: int) -> jax.Array:

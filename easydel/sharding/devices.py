@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 
 from easydel.utils.enums import EasyDeLBackends
 from easydel.utils.errors import warn
@@ -62,6 +63,12 @@ def pace(array: Any) -> None:
     sharding = sharding_of(array)
     if sharding is not None and len(sharding.device_set) > 1 and platform_of(sharding) == "cpu":
         array.block_until_ready()
+
+
+def wait_for_hosts(name: str) -> None:
+    """A plain barrier. `hosts.all_or_none` is one that also passes on a host's error."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
 
 
 def devices_of(backend: str | None) -> list[Any]:

@@ -80,6 +80,12 @@ def parameter_bytes(hlo: str) -> int:
     return _bytes(_ARRAY.findall(found[1]))
 
 
+def constant_bytes(hlo: str) -> int:
+    """The part of that which JAX adds: since 0.12 it passes constants, such as splash's mask, as nameless arguments."""
+    entry = hlo[hlo.index("\nENTRY ") :]
+    return _bytes(_ARRAY.findall(" ".join(re.findall(r' = (\S+) parameter\(\d+\).*op_name="Arg_\d', entry))))
+
+
 def _bytes(arrays: list[tuple[str, str, str]]) -> int:
     return sum(math.prod(_numbers(shape)) * int(bits or 8) // 8 for _, bits, shape in arrays)
 

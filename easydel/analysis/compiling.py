@@ -15,7 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel.analysis import tpu_compiler
-from easydel.analysis.collectives import parameter_bytes
+from easydel.analysis.collectives import constant_bytes, parameter_bytes
 from easydel.analysis.hardware import Hardware
 from easydel.analysis.job import Job
 from easydel.analysis.memory import optimizer_for
@@ -49,7 +49,7 @@ class Request(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """Bytes are one device's. `input_bytes` is the part of `argument_bytes` that is tokens, masks and counters."""
+    """Bytes are one device's. `input_bytes` is the part of `argument_bytes` that is no part of a plan."""
 
     programs: list[Program]
     step: list[Program]  # what a step calls, in order
@@ -78,7 +78,8 @@ def _one_program(name: str, lower: Callable[[], Any], inputs: Any, quick_on: Har
         program = assign_memory(name, lower, quick_on.memory_bytes) if quick_on else compile_program(name, lower)[0]
     except Refused as refusal:
         return Compiled([], [], None, device_bytes(inputs), refusal.size, str(refusal))
-    return Compiled([program], [program], parameter_bytes(program.text), device_bytes(inputs), program.total_bytes)
+    given = device_bytes(inputs) + constant_bytes(program.text)
+    return Compiled([program], [program], parameter_bytes(program.text), given, program.total_bytes)
 
 
 def _tokens(model: Any, *shape: int) -> jax.ShapeDtypeStruct:

@@ -42,7 +42,7 @@ class Verification:
 
     `collectives` has a row for each `kind`, `axis` and size: `bytes` in each, `count` a step, and `total_bytes`.
     `argument_bytes` is the compiler's count of the step's arguments, and `planned_bytes` is ours: weights, optimizer
-    state and cache, plus `input_bytes` of tokens, masks and counters.
+    state and cache, plus `input_bytes` of tokens, masks, counters and constants.
 
     Only a TPU's compiler gives `total_bytes`, the peak of the whole job, to hold against `planned_total_bytes`. If it
     refuses a program, `refusal` is its message, `total_bytes` is what it asked for, and `argument_bytes` is None.

@@ -43,4 +43,4 @@ def cache_copies(hlo):
 
 def dequantized_model(temporary_bytes, quantized_weights):
     """Whether a program has room for a quarter of the quantized weights in 16 bits."""
-    return [f"{temporary_bytes:,} temporary bytes"] * (temporary_bytes >= 2 * quantized_weights / 4)
+    return [f"{temporary_bytes:,} temporary bytes"] * bool(temporary_bytes >= 2 * quantized_weights / 4)

@@ -10,7 +10,7 @@ import pytest
 
 import easydel as ed
 from easydel.analysis import compiling, tpu_compiler
-from easydel.analysis.collectives import Collective, read_collectives
+from easydel.analysis.collectives import Collective, constant_bytes, parameter_bytes, read_collectives
 from easydel.analysis.programs import Refused
 from easydel.formats.quantized import Format, quantize_array
 from tpu import faults, records
@@ -156,3 +156,12 @@ ENTRY %main (a: f32[]) -> f32[] {{
         Collective("all-gather", ("tp",), "bf16", 64, 5),
         Collective("collective-permute", ("tp",), "f32", 12, 5),
     ]
+
+
+def test_a_constant_that_jax_passes_as_an_argument_is_told_from_the_jobs_own():
+    hlo = """HloModule step
+ENTRY %main (p.0: s32[2048], p.1: f32[4,16]) -> f32[] {
+  %p.1 = f32[4,16]{1,0:T(8,128)} parameter(1), metadata={op_name="trained.graphstate"}
+  %p.0 = s32[2048]{0:T(1024)} parameter(0), metadata={op_name="Arg_0.131"}
+}"""
+    assert (parameter_bytes(hlo), constant_bytes(hlo)) == (8192 + 256, 8192)

@@ -70,7 +70,6 @@ $(TPU_VENV)/.tpu: pyproject.toml
 
 tpu: $(TPU_VENV)/.tpu
 	JAX_PLATFORMS=cpu $(RUN) $(TPU_VENV)/bin/python tests/tpu/record.py $(CASES)
-	JAX_PLATFORMS=cpu $(RUN) $(TPU_VENV)/bin/python scripts/compile_attention.py
 
 clean:
 	rm -rf build dist $(VENV) .venvs

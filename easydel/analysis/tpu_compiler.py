@@ -53,7 +53,9 @@ def devices_of(hardware: Hardware) -> list[Any]:
         grid = tuple(sorted(grid, reverse=True))
     host = (*(min(length, 2) for length in grid[:2]), 1)
     name = f"{hardware.tpu}:{'x'.join(map(str, grid))}"
-    return topologies.get_topology_desc(name, "tpu", chips_per_host_bounds=host).devices
+    # On these chips JAX joins the two cores into one device, but a description does so only if asked.
+    cores: dict[str, Any] = {"chip_config_name": "megacore"} if hardware.tpu in ("v4", "v5p") else {}
+    return topologies.get_topology_desc(name, "tpu", chips_per_host_bounds=host, **cores).devices
 
 
 def refused_bytes(message: str) -> int | None:

@@ -82,8 +82,10 @@ def parameter_bytes(hlo: str) -> int:
 
 def constant_bytes(hlo: str) -> int:
     """The part of that which JAX adds: since 0.12 it passes constants, such as splash's mask, as nameless arguments."""
-    entry = hlo[hlo.index("\nENTRY ") :]
-    return _bytes(_ARRAY.findall(" ".join(re.findall(r' = (\S+) parameter\(\d+\).*op_name="Arg_\d', entry))))
+    parameters = re.findall(r"(\S+) = (\S+) parameter\(\d+\)(.*)", hlo[hlo.index("\nENTRY ") :])
+    # Partitioning renames the parameters, and keeps the old names as metadata.
+    shapes = [shape for name, shape, rest in parameters if name.startswith("%Arg_") or 'op_name="Arg_' in rest]
+    return _bytes(_ARRAY.findall(" ".join(shapes)))
 
 
 def _bytes(arrays: list[tuple[str, str, str]]) -> int:

@@ -158,10 +158,11 @@ ENTRY %main (a: f32[]) -> f32[] {{
     ]
 
 
-def test_a_constant_that_jax_passes_as_an_argument_is_told_from_the_jobs_own():
-    hlo = """HloModule step
-ENTRY %main (p.0: s32[2048], p.1: f32[4,16]) -> f32[] {
-  %p.1 = f32[4,16]{1,0:T(8,128)} parameter(1), metadata={op_name="trained.graphstate"}
-  %p.0 = s32[2048]{0:T(1024)} parameter(0), metadata={op_name="Arg_0.131"}
-}"""
+@pytest.mark.parametrize(("name", "metadata"), [("p.0", ', metadata={op_name="Arg_0.131"}'), ("Arg_0.131", "")])
+def test_a_constant_that_jax_passes_as_an_argument_is_told_from_the_jobs_own(name, metadata):
+    hlo = f"""HloModule step
+ENTRY %main (p.0: s32[2048], p.1: f32[4,16]) -> f32[] {{
+  %p.1 = f32[4,16]{{1,0:T(8,128)}} parameter(1), metadata={{op_name="trained.graphstate"}}
+  %{name} = s32[2048]{{0:T(1024)}} parameter(0){metadata}
+}}"""
     assert (parameter_bytes(hlo), constant_bytes(hlo)) == (8192 + 256, 8192)

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -30,7 +31,10 @@ def written(tiny, folder, **options):
 def their_kernel(layer):
     weight = layer.weight
     if hasattr(weight, "quant_state"):
-        return functional.dequantize_4bit(weight.data, weight.quant_state).T.numpy()
+        # As one row: with AVX-512, bitsandbytes takes the wrong scales for blocks that straddle rows.
+        flat = copy.copy(weight.quant_state)
+        flat.shape = torch.Size([1, flat.shape.numel()])
+        return functional.dequantize_4bit(weight.data, flat).reshape(weight.quant_state.shape).T.numpy()
     return functional.int8_vectorwise_dequant(weight.data, weight.SCB).T.numpy()
 
 
@@ -38,7 +42,9 @@ def their_kernel(layer):
 @pytest.mark.parametrize("double", [False, True])
 def test_nf4_checkpoints_load_as_they_are(request, tmp_path, family, double):
     storage = {"bnb_4bit_quant_storage": torch.bfloat16} if double and family == "gpt2" else {}
-    theirs = written(request.getfixturevalue(family), tmp_path, **NF4, **storage, bnb_4bit_use_double_quant=double)
+    tiny = request.getfixturevalue(family)
+    theirs = written(tiny, tmp_path, **NF4, **storage, bnb_4bit_use_double_quant=double)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=torch.float32)
     model = load(tmp_path)
     formats = formats_of(model)
     assert len(formats) == {"llama": 14, "gpt2": 8}[family]
@@ -47,9 +53,11 @@ def test_nf4_checkpoints_load_as_they_are(request, tmp_path, family, double):
         ed.explain_sharding(tmp_path)
     for path, format in formats.items():
         assert format.block_size == (32 if "down_proj" in path else 64)  # its 160 inputs straddle blocks of 64
-        layer = theirs.get_submodule(".".join(map(str, path[:-1])))
-        np.testing.assert_array_equal(model.parameters[path], their_kernel(layer))
-    assert_close(model(IDS).logits, theirs(torch.tensor(IDS)).logits.detach().numpy())
+        name = ".".join(map(str, path[:-1]))
+        kernel = their_kernel(theirs.get_submodule(name))
+        np.testing.assert_array_equal(model.parameters[path], kernel)
+        dense.get_submodule(name).weight.data = torch.tensor(kernel if family == "gpt2" else kernel.T)
+    assert_close(model(IDS).logits, dense(torch.tensor(IDS)).logits.detach().numpy())
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -7,6 +7,8 @@ import easydel as ed
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's and OpenBLAS's threads spin while they wait for a busy core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 ed.simulate_devices(8)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

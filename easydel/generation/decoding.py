@@ -12,6 +12,7 @@ import numpy as np
 from easydel.generation.prompt import Prompt
 from easydel.generation.sampling import Sampler
 from easydel.layers.cache import KeyValues, Memory, bucket, cache_capacity
+from easydel.layers.few_rows import WIDE_VECTORS
 from easydel.layers.linear import Embed
 from easydel.layers.pieces import piece
 from easydel.layers.stack import Stack, Stacked
@@ -136,7 +137,7 @@ def no_choice(position: int) -> FloatingPointError:
     )
 
 
-@functools.partial(jax.jit, static_argnames="advance", donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames="advance", donate_argnames="cache", compiler_options=WIDE_VECTORS)
 def _whole_step(advance: Any, stack: Stack, inputs: Any, cache: Any, progress: Progress, settings: Any) -> Any:
     """The same pieces as one program: a single dispatch for a token, but XLA compiles every block anew."""
     hidden, cache, _ = stack.run(inputs, cache)

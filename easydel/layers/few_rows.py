@@ -14,12 +14,15 @@ import jax.numpy as jnp
 
 from easydel.formats.quantized import NF4_LEVELS, QuantizedArray, dense, product
 from easydel.sharding.activations import mesh_of
+from easydel.utils import processor
 from easydel.utils.enums import EasyDeLQuantizationMethods as Method
 
 MOST_ROWS = 32
 SMALLEST_WEIGHT = 2**16  # a smaller one stays in the cache, and isn't worth the longer compile
 STREAMS = 8  # parts of a weight that are read side by side; more would evict each other from the cache
 CORES = math.gcd(os.cpu_count() or 1, STREAMS)
+# XLA leaves half of AVX-512's width unused unless it is asked. Only an outermost jit can ask.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512} if processor.has_avx512() else None
 
 
 def times_kernel(x: jax.Array, kernel: Any, precision: Any) -> jax.Array:
@@ -78,7 +81,7 @@ def _sums(vector: jax.Array, kernel: jax.Array) -> Any:
 
 
 def _nf4_sums(vector: jax.Array, kernel: QuantizedArray) -> jax.Array:
-    """The same from packed codes. Here a lookup in the table of levels beats the format's tree of selects."""
+    """The same from packed codes."""
     blocks, size = kernel.format.blocks(len(vector))
     half = -(-size // 2)
     count = math.gcd(half, STREAMS // 2)
@@ -87,6 +90,8 @@ def _nf4_sums(vector: jax.Array, kernel: QuantizedArray) -> jax.Array:
     codes = kernel.codes.reshape(blocks, count, half // count, -1)
 
     def level(codes: jax.Array) -> jax.Array:
+        if WIDE_VECTORS:  # the format's tree of selects needs mask registers to beat a lookup
+            return kernel.format.levels(codes)
         return jnp.asarray(NF4_LEVELS).at[codes].get(mode="promise_in_bounds")
 
     terms = (

@@ -12,6 +12,7 @@ from flax import nnx
 
 from easydel.layers.cache import Cache
 from easydel.layers.context import Context
+from easydel.layers.few_rows import WIDE_VECTORS
 from easydel.layers.pieces import Packed, piece
 from easydel.layers.rolled import is_rolling, roll
 from easydel.sharding.devices import pace
@@ -69,7 +70,7 @@ def _block(block: Block, hidden: jax.Array, context: Context, cache: Any, keep: 
 
 begin = piece(_begin, static_argnames="capacity")
 run_block = piece(_block, static_argnames="keep")
-_run_block_in_place = piece(_block, static_argnames="keep", donate_argnames="cache")
+_run_block_in_place = piece(_block, static_argnames="keep", donate_argnames="cache", compiler_options=WIDE_VECTORS)
 
 Start = tuple[tuple[Packed, ...], jax.Array, Context]
 _starts: contextvars.ContextVar[list[Start] | None] = contextvars.ContextVar("starts", default=None)
@@ -130,7 +131,8 @@ class Stack:
         if is_rolling() and cache is None and not keep_block_inputs:
             return Pass(self._rolled(hidden, context, dropout_key, on_report), None, ())
 
-        run, block_inputs = _run_block_in_place if donate_cache else run_block, []
+        in_place = donate_cache and not isinstance(hidden, jax.core.Tracer)
+        run, block_inputs = _run_block_in_place if in_place else run_block, []
         for depth, block in enumerate(self.blocks):
             block_inputs += [hidden] if keep_block_inputs else []
             hidden, entries[depth] = run(

@@ -1,6 +1,5 @@
 """Compiled functions as files: a line of JSON that says what they were compiled for, then JAX's serialisation."""
 
-import functools
 import hashlib
 import io
 import json
@@ -15,6 +14,7 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
+from easydel.utils import processor
 from easydel.utils.errors import CheckpointError, UnsupportedError
 from easydel.utils.files import StrPath, atomic_file
 
@@ -36,12 +36,9 @@ def environment(devices: Iterable[Any]) -> dict[str, Any]:
     }
 
 
-@functools.cache
 def _processor() -> str:
     """XLA uses every instruction that the CPU has, and one without them would crash on the result."""
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", info.read_text()) if info.is_file() else None
-    return f"{platform.machine()} {hashlib.sha256((found[1] if found else '').encode()).hexdigest()[:12]}"
+    return f"{platform.machine()} {hashlib.sha256(processor.features().encode()).hexdigest()[:12]}"
 
 
 def write_executable(file: Path, compiled: Any, key: str | None = None) -> None:

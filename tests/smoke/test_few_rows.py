@@ -39,6 +39,16 @@ def test_products_and_their_gradients(stored, rows, inputs, outputs):
         np.testing.assert_allclose(found, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("wide", [None, {"xla_cpu_prefer_vector_width": 512}])
+def test_nf4_in_the_form_for_either_processor(wide, monkeypatch):
+    monkeypatch.setattr("easydel.layers.few_rows.WIDE_VECTORS", wide)
+    outputs = 232 if wide else 234  # JAX keeps the trace of a shape that it has met
+    x, kernel = normal(1, 288), STORED["nf4/64"](normal(288, outputs) / 16, 0)
+    program = jax.jit(lambda x, kernel: times_kernel(x, kernel, None), compiler_options=wide)
+    assert ("gather" in program.lower(x, kernel).as_text()) == (wide is None)
+    np.testing.assert_allclose(program(x, kernel), x @ np.asarray(kernel).astype(np.float64), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("stored", ["bfloat16", "int8", "nf4/64"])
 def test_one_row_never_writes_the_weight_out_in_float32(stored):
     kernel = STORED[stored](normal(512, 512), 0)

@@ -1,0 +1,16 @@
+"""What the host's processor can do, as far as Linux tells."""
+
+import functools
+import re
+from pathlib import Path
+
+
+@functools.cache
+def features() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", info.read_text()) if info.is_file() else None
+    return found[1] if found else ""
+
+
+def has_avx512() -> bool:
+    return "avx512bw" in features().split()

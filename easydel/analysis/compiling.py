@@ -126,7 +126,7 @@ def _forward_pass(model: Any, job: Job, rows: int) -> tuple[Callable[[], Any], A
 
 def _generation(model: Any, job: Job, rows: int) -> Compiled:
     """`generate` itself, as far as the host goes before it reads a token: through the prompt and one more step."""
-    rehearsal, caches, ends = Rehearsal(), [], []
+    rehearsal, caches, ends = Rehearsal(), [], list[int]()
 
     def stand_in(jitted: Any, *args: Any, **kwargs: Any) -> Any:
         results = rehearsal(jitted, *args, **kwargs)

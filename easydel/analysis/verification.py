@@ -187,7 +187,7 @@ def _collectives(compiled: Compiled, mesh: Mapping[str, int]) -> pd.DataFrame:
 
 def _programs(compiled: Compiled) -> tuple[pd.DataFrame, dict[str, str]]:
     """Those that no step calls are the prompt's. Layers that differ have a program each, numbered from the second."""
-    rows, texts = [], {}
+    rows, texts = [], dict[str, str]()
     for program in compiled.programs:
         calls = sum(each is program for each in compiled.step)
         stem = program.name if calls else f"prompt/{program.name}"

@@ -72,7 +72,7 @@ def generate(
         prompt = Prompt.read(input_ids, attention_mask, per_token or {}, options, model.config.vocab_size)
         count = _count_new_tokens(options, prompt, model.config.learned_positions)
         sampler = Sampler.of(options, model.config.vocab_size, prompt.tokens.shape[1], count, rule)
-        settings = {"count": count, "use_cache": options.use_cache, "fused": options.fuse_steps}
+        settings: dict[str, Any] = {"count": count, "use_cache": options.use_cache, "fused": options.fuse_steps}
         start = functools.partial(Decoding, model, stack or Stack.of(model), prompt, shared or {}, **settings)
         if hosts.spans_hosts(model):
             facts = {

@@ -36,7 +36,7 @@ def _write_in_place(cache: KeyValues, new: KeyValues, offset: Any) -> KeyValues:
 
 
 # JAX can't reverse that loop.
-_write_in_place.defjvp(lambda primals, tangents: (_write(*primals), _write(*tangents[:2], primals[2])))
+_write_in_place.defjvp(lambda primals, tangents: (_write(*primals), _write(tangents[0], tangents[1], primals[2])))
 
 
 class Memory(NamedTuple):

@@ -50,7 +50,7 @@ def walk(node: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     elif isinstance(node, nnx.Module | dict):
         named = node if isinstance(node, dict) else vars(node)
         # nnx.List keeps its items as attributes named "0", "1", ...
-        nodes = ((key, child) for key, child in named.items() if _is_node(type(child)))
+        nodes = ((key, child) for key, child in named.items() if _is_node(type(child)))  # type: ignore[arg-type]
         keyed = {int(key) if str(key).isdecimal() else key: child for key, child in nodes}
         children = sorted(keyed.items(), key=lambda item: (isinstance(item[0], str), item[0]))
     else:

@@ -20,7 +20,7 @@ def tile_figure(**arrays: Any) -> NotebookFigure:
     figure.set_size_inches(4.5 if across == 1 else min(3.3 * across, 11), 2.9 * down)
     for index, (name, array) in enumerate(arrays.items(), 1):
         report = inspect_sharding(array) if hasattr(array, "shape") else None
-        tiling = report and report.actual_tiles(report.table.path[0])
+        tiling = None if report is None else report.actual_tiles(report.table.path[0])
         if report is None or tiling is None:
             raise ValueError(f"{name} is a {type(array).__name__} on no device. Place an array with jax.device_put.")
         row = report.table.iloc[0]

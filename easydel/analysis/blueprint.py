@@ -20,9 +20,10 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.loading import has_adapter
 from easydel.layers.pieces import Packed
 from easydel.layers.rolled import kind_of, runs_of
-from easydel.layers.stack import Stack
+from easydel.layers.stack import Block, Stack
 from easydel.modules.auto.auto_modeling import BaseAutoEasyModel
 from easydel.modules.decoder import CausalLM
+from easydel.utils import tree
 from easydel.utils.frozen import freeze
 
 
@@ -72,7 +73,8 @@ class Blueprint:
         counts = [name for name in vars(config) if re.fullmatch(r"num_\w*experts", name)]
         thin = bool(counts) and not (self.loaded or self._has_adapter or self._subject.quantized)
         model = as_model(config.replace(**dict.fromkeys([*counts, "num_experts_per_tok"], 1))) if thin else self.whole
-        if not isinstance(model, CausalLM):
+        blocks = sum(isinstance(node, Block) for _, node in tree.walk(model))
+        if not isinstance(model, CausalLM) or blocks > len(model.blocks):  # a vision tower has a depth of its own
             return None
         run, *others = runs_of([kind_of(Packed.of(block)) for block in model.blocks])
         if others:

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import torch
 import transformers
 from jax.sharding import PartitionSpec as P
 
@@ -160,3 +161,11 @@ def test_a_few_layers_of_experts_stand_for_all(dense):
     assert plan.num_parameters == sum(value.size for value in whole.parameters.values())
     adapted = whole.to_dtype("bfloat16").apply_lora_to_layers(**plan.best.lora_kwargs)
     assert plan.best.weights_bytes == ed.explain_sharding(adapted, plan.best.sharding_axis_dims).bytes_per_device
+
+
+def test_a_vision_tower_does_not_repeat_with_the_decoders_layers():
+    config = transformers.LlavaConfig()
+    with torch.device("meta"):
+        reference = transformers.LlavaForConditionalGeneration(config)
+    plan = ed.plan(config.to_dict(), "v5e-8", "inference")
+    assert plan.num_parameters == sum(weight.numel() for weight in reference.parameters())

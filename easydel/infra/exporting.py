@@ -16,6 +16,7 @@ from easydel.lora.attach import adapters_of
 from easydel.sharding.placement import to_host
 from easydel.utils import tree
 from easydel.utils.files import StrPath
+from easydel.utils.logs import logger
 
 
 def documents(model: Any) -> dict[str, dict[str, Any]]:
@@ -56,6 +57,8 @@ def save_model(model: Any, directory: StrPath, tokenizer: Any, max_shard_size: i
         contents[writing.CONFIG]["quantization_config"] = quantized_files.describe(quantized)
     tokenizer = source if tokenizer is None else tokenizer
     writing.save_folder(directory, contents, tensors(model), tokenizer, max_shard_size, adapter)
+    if quantized:
+        logger.info("Only easydel reads the quantized weights in %s. For transformers, dequantize() first.", directory)
 
 
 def save_adapter(model: Any, directory: StrPath) -> None:

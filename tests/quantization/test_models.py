@@ -137,3 +137,10 @@ def test_other_quantized_checkpoints_are_refused_by_name(llama, tmp_path, settin
     (tmp_path / "config.json").write_text(json.dumps(llama.model.config.to_dict() | {"quantization_config": settings}))
     with pytest.raises(ed.UnsupportedError, match=message):
         load(tmp_path)
+
+
+def test_a_quantized_save_says_how_to_export_for_transformers(llama, tmp_path, caplog):
+    llama.model.save_pretrained(tmp_path / "plain")
+    assert "dequantize()" not in caplog.text
+    llama.model.quantize("8bit").save_pretrained(tmp_path / "packed")
+    assert "dequantize()" in caplog.text

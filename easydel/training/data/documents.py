@@ -46,7 +46,7 @@ def as_document(row: Row, text_field: str | None = None) -> Document:
     if not known:
         raise row.error(
             f"a row needs {spell_layouts(layouts)}, but this one has {some(map(repr, row.values), 10) or 'nothing'}. "
-            "Rename the columns, or name the one that holds the text."
+            "Rename the columns, or set dataset_text_field to one."
         )
     # In a table that mixes kinds of row, every row has every column.
     column = next((layout[-1] for layout in known if row.filled(layout[-1])), known[0][-1])

@@ -61,7 +61,7 @@ def _find_header(lines: list[str], name: str, layouts: Layouts) -> _Header:
         raise DataError(f"{name} has no rows.")
     raise DataError(
         f"{name} has no header that names {spell_layouts(layouts)}. Line {filled[0][0]} is "
-        f"{filled[0][1].strip()!r:.100}. Add a header, rename the columns, or name the one that holds the text."
+        f"{filled[0][1].strip()!r:.100}. Add a header, rename the columns, or set dataset_text_field to one."
     )
 
 

@@ -8,10 +8,16 @@ import sys
 
 import pytest
 
-from lessons.harness import LESSONS, ROOT, nbval
+from lessons.harness import LESSONS, PRELUDE, ROOT, nbval
 
 pytestmark = [pytest.mark.full, pytest.mark.slow]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+# transformers 5.15 hides this class where torchvision is missing, as it is here, though only its docstrings name that.
+SMOLVLMS_PROCESSOR = """\
+from transformers.models import idefics3
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+idefics3.Idefics3ImageProcessorPil = Idefics3ImageProcessorPil
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +41,9 @@ def run_laxly(venv, lesson, folder, **options):
 
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_a_lesson_runs(lesson, stack, tmp_path):
-    done = run_laxly(stack, lesson, tmp_path, PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "widgets")]))
+    prelude = PRELUDE + SMOLVLMS_PROCESSOR * (lesson == "08_six_tasks")
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "widgets")])
+    done = run_laxly(stack, lesson, tmp_path, prelude=prelude, PYTHONPATH=paths)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 

@@ -73,9 +73,10 @@ class Blueprint:
         counts = [name for name in vars(config) if re.fullmatch(r"num_\w*experts", name)]
         thin = bool(counts) and not (self.loaded or self._has_adapter or self._subject.quantized)
         model = as_model(config.replace(**dict.fromkeys([*counts, "num_experts_per_tok"], 1))) if thin else self.whole
-        blocks = sum(isinstance(node, Block) for _, node in tree.walk(model))
-        if not isinstance(model, CausalLM) or blocks > len(model.blocks):  # a vision tower has a depth of its own
+        if not isinstance(model, CausalLM):
             return None
+        if sum(isinstance(node, Block) for _, node in tree.walk(model)) > len(model.blocks):
+            return None  # a vision tower has a depth of its own
         run, *others = runs_of([kind_of(Packed.of(block)) for block in model.blocks])
         if others:
             return None
